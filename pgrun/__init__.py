@@ -1,0 +1,41 @@
+"""pgrun: REINFORCE experiments, many seeds at a time."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pgrun.errors import UsageError
+from pgrun.version import VERSION
+
+if TYPE_CHECKING:
+    from pgrun.analysis.trained_policy import TrainedPolicy
+    from pgrun.cli.outcome import RunResult
+
+__version__ = VERSION
+__all__ = ["UsageError", "load", "train"]
+
+# The imports wait until they are needed: `pgrun --help` must not pay for torch.
+
+
+def train(arguments: Sequence[str] = ()) -> "list[RunResult]":
+    """Train as the command line would, with `-m` too, and return a result for each run.
+
+    Bad settings raise UsageError. A run that fails has status "failed" and an `error`.
+    """
+    from pgrun.cli.main import train_from_python
+
+    return train_from_python(arguments)
+
+
+def load(
+    directory: str | os.PathLike[str], checkpoint: str | int = "last", trust: bool = False
+) -> "TrainedPolicy":
+    """A run's policy: "last", "best", or the one kept at an episode number.
+
+    A run that names Python code to import is opened only with `trust=True`.
+    """
+    from pgrun.analysis.trained_policy import load_policy
+    from pgrun.locate import working_directory_importable
+
+    with working_directory_importable():
+        return load_policy(directory, str(checkpoint), trust)

@@ -1,0 +1,49 @@
+"""An action space reduced to what a policy needs: some choices and some real numbers.
+
+A flat action lists its choices first. A network gives the logits of each choice, then the means.
+"""
+
+import dataclasses
+from functools import cached_property
+
+import numpy as np
+
+from pgrun.errors import UsageError
+
+# Rows of `Actions.mapping`.
+CENTRE, SCALE, LOW, HIGH = range(4)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Actions:
+    options: np.ndarray  # [choices]: how many options each choice has
+    # [4, size]: the environment gets clip(centre + scale * draw, low, high), for choices too.
+    mapping: np.ndarray
+
+    @cached_property
+    def size(self) -> int:
+        return self.mapping.shape[1]
+
+    @cached_property
+    def logits(self) -> int:
+        return int(self.options.sum())
+
+    @cached_property
+    def reals(self) -> int:
+        return self.size - len(self.options)
+
+    @cached_property
+    def outputs(self) -> int:
+        return self.logits + self.reals
+
+    @cached_property
+    def _first_logits(self) -> np.ndarray:
+        return self.options.cumsum() - self.options
+
+    def check_mask(self, mask: np.ndarray) -> None:
+        if len(mask) != self.logits:
+            raise UsageError(
+                f"The action mask has {len(mask)} flags, but the action space has {self.logits} options."
+            )
+        if not all(np.logical_or.reduceat(mask, self._first_logits).tolist()):
+            raise UsageError("The action mask allows no action, in an episode that has not ended.")

@@ -1,0 +1,61 @@
+"""The CPU side of `Segments`. Segment k spans bounds[k] to bounds[k + 1]."""
+
+import numpy as np
+
+from pgrun.compiled.jit import cpu_kernel
+from pgrun.compiled.lanes import LANES
+from pgrun.compiled.matmul import dot_rows
+
+
+@cpu_kernel
+def means(table: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
+    for segment in range(len(out)):
+        first, stop = bounds[segment], bounds[segment + 1]
+        for block in range(first, stop, 256):
+            for column in range(table.shape[1]):
+                total = out[segment, column]
+                for row in range(block, min(block + 256, stop)):
+                    total += table[np.uint64(row), column]
+                out[segment, column] = total
+        for column in range(table.shape[1]):
+            out[segment, column] /= max(stop - first, 1)
+
+
+@cpu_kernel
+def discounted_sums(
+    values: np.ndarray, bounds: np.ndarray, discounts: np.ndarray, sums: np.ndarray
+) -> None:
+    for segment in range(len(discounts)):
+        total, discount = 0.0, discounts[segment]
+        for step in range(bounds[segment + 1] - 1, bounds[segment] - 1, -1):
+            total = values[step] + discount * total
+            sums[step] = total
+
+
+@cpu_kernel
+def grams(table: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
+    rows, elements = table.shape
+    flat = table.reshape(-1)
+    for segment in range(len(out)):
+        # Short stretches are summed in float32 lanes, and the stretches in float64.
+        for first in range(bounds[segment], bounds[segment + 1], 256):
+            count = min(256, bounds[segment + 1] - first)
+            whole, stretch = count - count % LANES, (flat, first, elements, 1)
+            for i in range(rows):
+                for j in range(i + 1):
+                    total = float(dot_rows(stretch, i, stretch, j, whole))
+                    for element in range(first + whole, first + count):
+                        total += table[i, np.uint64(element)] * table[j, np.uint64(element)]
+                    out[segment, i, j] += total
+                    out[segment, j, i] = out[segment, i, j]
+
+
+@cpu_kernel
+def weighted_rows(
+    table: np.ndarray, bounds: np.ndarray, weights: np.ndarray, sums: np.ndarray
+) -> None:
+    for segment in range(len(weights)):
+        for row in range(len(table)):
+            weight = weights[segment, row]
+            for element in range(np.uint64(bounds[segment]), np.uint64(bounds[segment + 1])):
+                sums[element] += weight * table[row, element]

@@ -1,0 +1,32 @@
+"""Share a kernel's work among threads. Kernels release the GIL, so the threads use real cores."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+# Waking a thread costs about as much as this many multiply-adds.
+_WORTH_A_THREAD = 2_000_000
+
+
+class Threads:
+    def __init__(self, count: int = 1) -> None:
+        self.count = count
+        self._pool = ThreadPoolExecutor(max(count - 1, 1))
+
+    def share(self, job: Callable[[int, int], Result], items: int, work: float) -> list[Result]:
+        """Call `job(first, stop)` on consecutive ranges that together cover `items`.
+
+        `work` estimates the whole in multiply-adds; a small job stays on the calling thread.
+        """
+        parts = min(self.count, items, int(work // _WORTH_A_THREAD))
+        if parts <= 1:
+            return [job(0, items)]
+        own, *others = pairwise(items * part // parts for part in range(parts + 1))
+        futures = [self._pool.submit(job, *bounds) for bounds in others]
+        return [job(*own), *(future.result() for future in futures)]
+
+    def close(self) -> None:
+        self._pool.shutdown()

@@ -1,0 +1,91 @@
+"""An environment as three plain functions, which pgrun can compile and Gymnasium can step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pgrun.envs.spaces import ActionAdapter
+
+
+@dataclasses.dataclass(frozen=True)
+class Dynamics:
+    """All arguments are flat arrays, and results go into them in place.
+
+    reset(state, rng) starts an episode from a zeroed state.
+    step(state, action, rng) advances it, and returns (reward, terminated).
+    observe(state, observation) writes what the policy sees.
+    """
+
+    reset: Callable[[np.ndarray, np.ndarray], None]
+    step: Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[float, bool]]
+    observe: Callable[[np.ndarray, np.ndarray], None]
+    state_size: int
+
+
+class DynamicsEnv(gym.Env[np.ndarray, Any]):
+    """The same functions, uncompiled, as a Gymnasium environment."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 15}  # noqa: RUF012
+
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        observation_space: gym.spaces.Box,
+        action_space: gym.Space[Any],
+        draw: Callable[[np.ndarray], np.ndarray] | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        self.dynamics, self._draw, self.render_mode = dynamics, draw, render_mode
+        self.observation_space, self.action_space = observation_space, action_space
+        self._actions = ActionAdapter(action_space)
+        self.state, self._rng = np.zeros(dynamics.state_size), np.zeros(1, np.uint64)
+
+    @np.errstate(over="ignore")  # random streams wrap around by design
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._rng[0] = self.np_random.integers(2**64, dtype=np.uint64)
+        self.state[:] = 0
+        self.dynamics.reset(self.state, self._rng)
+        return self._observation(), {}
+
+    @np.errstate(over="ignore")
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        reward, terminated = self.dynamics.step(
+            self.state, self._actions.flatten(action), self._rng
+        )
+        return self._observation(), float(reward), bool(terminated), False, {}
+
+    def render(self) -> Any:
+        return self._draw(self.state) if self._draw else None
+
+    def _observation(self) -> np.ndarray:
+        flat = np.zeros(gym.spaces.flatdim(self.observation_space), np.float32)
+        self.dynamics.observe(self.state, flat)
+        return flat.reshape(self.observation_space.shape or ()).astype(self.observation_space.dtype)
+
+
+def register(
+    env_id: str,
+    dynamics: Dynamics,
+    observation_space: gym.spaces.Box,
+    action_space: gym.Space[Any],
+    draw: Callable[[np.ndarray], np.ndarray] | None = None,
+    **spec: Any,
+) -> None:
+    """Register `dynamics` with Gymnasium; pgrun then trains on it through the compiled path.
+
+    `draw(state)` may return an RGB image, for videos. `spec` goes to `gymnasium.register`:
+    `max_episode_steps` and `reward_threshold`, say.
+    """
+    if not isinstance(observation_space, gym.spaces.Box):
+        raise TypeError("Compiled dynamics need a Box observation space. One-hot encode the rest.")
+
+    def make(render_mode: str | None = None) -> DynamicsEnv:
+        return DynamicsEnv(dynamics, observation_space, action_space, draw, render_mode)
+
+    gym.register(env_id, make, **spec)

@@ -1,0 +1,128 @@
+"""Between Gymnasium's spaces and the flat arrays that a policy works with."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from pgrun.actions import Actions
+from pgrun.errors import UsageError
+
+Space = spaces.Space[Any]
+
+# Environments often write "no bound" as the largest float32.
+_UNBOUNDED = 1e30
+
+
+def observation_shape(space: Space) -> tuple[int, ...]:
+    """A Box keeps its shape, for the sake of convolutions; anything else is flattened."""
+    if not space.is_np_flattenable:
+        raise UsageError(
+            f"Observations of {space} have no fixed size. Add a wrapper that makes them a Box, "
+            "with env.wrappers."
+        )
+    if isinstance(space, spaces.Box) and space.shape:
+        return space.shape
+    return (spaces.flatdim(space),)
+
+
+def observation_flattener(space: Space) -> Callable[[Any], Any]:
+    if isinstance(space, spaces.Box):
+        return np.ravel if len(space.shape) != 1 else np.asarray
+    return functools.partial(spaces.flatten, space)
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """An action mask in the form of Gymnasium's `Space.sample`, as one flag for each logit."""
+    if isinstance(mask, dict):
+        mask = tuple(mask.values())
+    if isinstance(mask, tuple) and not np.isscalar(mask[0]):
+        return np.concatenate([flat_mask(part) for part in mask if part is not None])
+    return np.ravel(mask) != 0
+
+
+class ActionAdapter:
+    """A flat action holds the space's choices in order, then its reals in order."""
+
+    def __init__(self, space: Space) -> None:
+        leaves = list(_leaves(space))
+        choices = [leaf for leaf in leaves if not isinstance(leaf, spaces.Box)]
+        boxes = [leaf for leaf in leaves if isinstance(leaf, spaces.Box)]
+        options, first = np.concatenate([np.zeros((2, 0)), *map(_options, choices)], axis=1)
+        choice_mapping = np.array([first, np.ones_like(first), first, first + options - 1])
+        mapping = np.concatenate([choice_mapping, *map(_box_mapping, boxes)], axis=1)
+        self.actions = Actions(options.astype(np.int64), np.ascontiguousarray(mapping))
+        self._space = space
+        self._next = {False: 0, True: len(options)}
+        self.unflatten = self._unflattener(space)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._space,)  # `unflatten` is a closure, which pickle refuses
+
+    def _unflattener(self, space: Space) -> Callable[[np.ndarray], Any]:
+        """A function from a flat, mapped action to a fresh member of `space`."""
+        if isinstance(space, spaces.Tuple):
+            parts = [self._unflattener(part) for part in space.spaces]
+            return lambda flat: tuple(part(flat) for part in parts)
+        if isinstance(space, spaces.Dict):
+            named = {name: self._unflattener(part) for name, part in space.spaces.items()}
+            return lambda flat: {name: part(flat) for name, part in named.items()}
+        shape, dtype, is_box = space.shape or (), space.dtype, isinstance(space, spaces.Box)
+        start = self._next[is_box]
+        stop = self._next[is_box] = start + math.prod(shape)
+        if isinstance(space, spaces.Discrete):
+            return lambda flat: int(flat[start])
+        if np.dtype(dtype).kind == "f":
+            return lambda flat: flat[start:stop].astype(dtype).reshape(shape)
+        return lambda flat: np.rint(flat[start:stop]).astype(dtype).reshape(shape)
+
+    def flatten(self, action: Any) -> np.ndarray:
+        pairs = sorted(
+            _paired(self._space, action), key=lambda pair: isinstance(pair[0], spaces.Box)
+        )
+        return np.concatenate([np.ravel(value) for _, value in pairs], dtype=np.float64)
+
+
+def _leaves(space: Space) -> Iterator[Space]:
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        for part in space.values() if isinstance(space, spaces.Dict) else space.spaces:
+            yield from _leaves(part)
+    elif isinstance(
+        space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box
+    ):
+        yield space
+    else:
+        raise UsageError(
+            f"Actions of {space} are not supported. Add a wrapper, with env.wrappers, that offers "
+            "Discrete, Box, MultiDiscrete or MultiBinary actions, or a Tuple or Dict of them."
+        )
+
+
+def _paired(space: Space, action: Any) -> Iterator[tuple[Space, Any]]:
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+        for key in keys:
+            yield from _paired(space[key], action[key])
+    else:
+        yield space, action
+
+
+def _options(space: Any) -> np.ndarray:
+    """[2, choices]: how many options each choice has, and the first one's number."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.tile([[2], [0]], math.prod(space.shape))
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.array([np.ravel(counts), np.ravel(space.start)])
+
+
+def _box_mapping(box: spaces.Box) -> np.ndarray:
+    """Draws of ±1 reach finite bounds. With one bound, a draw of 0 lies on it; with none, on 0."""
+    columns = []
+    for low, high in zip(box.low.ravel().tolist(), box.high.ravel().tolist(), strict=True):
+        bounds = [bound for bound in (low, high) if abs(bound) < _UNBOUNDED]
+        centre = sum(bounds) / len(bounds) if bounds else 0.0
+        columns.append((centre, (high - low) / 2 if len(bounds) == 2 else 1.0, low, high))
+    return np.array(columns, np.float64).T

@@ -1,0 +1,22 @@
+"""The error that users are meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Something the user can put right. The command line prints it as one line."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """Name the choice nearest to `wrong`, or list them all when none is near."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(wrong, choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from {', '.join(choices)}."
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    return UsageError(
+        f'{what} needs the {extra} extra. In pgrun\'s folder: pip install ".[{extra}]"'
+    )

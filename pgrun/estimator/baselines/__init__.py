@@ -1,0 +1,22 @@
+"""Baselines b[i,t]: estimates of G[i,t] that are subtracted from it."""
+
+from pgrun.estimator.baselines.base import Baseline, Context
+from pgrun.estimator.baselines.batch_mean import BatchMean, LeaveOneOut
+from pgrun.estimator.baselines.linear import Linear
+from pgrun.estimator.baselines.running import Running
+from pgrun.estimator.baselines.user import UserBaseline
+from pgrun.estimator.baselines.value import Value
+
+BASELINES: dict[str, type[Baseline]] = {
+    "none": Baseline,
+    "mean": BatchMean,
+    "leave_one_out": LeaveOneOut,
+    "running": Running,
+    "linear": Linear,
+    "value": Value,
+}
+
+
+def make_baseline(context: Context) -> Baseline:
+    choice = context.runs[0].baseline
+    return (UserBaseline if choice.target else BASELINES[choice.name])(context)

@@ -1,0 +1,94 @@
+"""A learned value function: the critic."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pgrun.episodes import Episodes
+from pgrun.estimator.baselines.base import Baseline, Context, Metrics
+from pgrun.estimator.returns import lambda_return, reward_to_go
+from pgrun.optimiser import Adam
+from pgrun.policy.mlp import Mlp
+from pgrun.policy.moments import RunningMoments
+from pgrun.policy.parameters import Parameters
+from pgrun.randomness import CRITIC_WEIGHTS, derived_seed
+from pgrun.segments import Segments
+
+
+class Value(Baseline):
+    """b[i,t] = V(s[i,t], t), read before it is fitted to the batch.
+
+    V = mean + deviation × network, with the mean and deviation of all its targets so far, so one
+    learning rate suits any scale of reward. With bootstrapping the episode has no horizon, so V
+    takes no t.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        runs, critic = context.runs, context.runs[0].critic
+        self._bootstrap, self._gradient_steps = critic.bootstrap, critic.gradient_steps
+        self._rates = np.array([run.critic.lr for run in runs])
+        self._gae_lambda = np.array([run.critic.gae_lambda for run in runs])
+
+        inputs = context.observation_size + (not self._bootstrap)
+        self._mlp = Mlp([inputs, *critic.hidden, 1], "relu", context.threads)
+        seeds = [derived_seed(run.seed, CRITIC_WEIGHTS) for run in runs]
+        initial = np.array([self._mlp.initial(seed, output_scale=0.0) for seed in seeds])
+        self._parameters = Parameters(initial, self._mlp.columns, self._mlp.size, context.device)
+        self._optimiser = Adam(self._parameters)
+        self._targets = RunningMoments(len(runs), 1, context.device)
+        self.parts = {
+            "network": self._parameters,
+            "adam": self._optimiser,
+            "targets": self._targets,
+        }
+        self._latest: tuple[Episodes, Tensor, Tensor] | None = None
+
+    def _inputs_and_outputs(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
+        if not (self._latest and self._latest[0] is episodes):
+            inputs = episodes.observations
+            if not self._bootstrap:
+                time = episodes.t / (self.context.episode_limit / 2) - 1
+                inputs = torch.cat([inputs, time[:, None]], dim=1)
+            self._latest = (
+                episodes,
+                inputs,
+                self._mlp(self._parameters.values, inputs, episodes.by_run),
+            )
+        return self._latest[1:]
+
+    def _in_reward_units(self, outputs: Tensor, runs: Segments) -> Tensor:
+        return (outputs / runs.spread(self._targets.scale) + runs.spread(self._targets.shift))[:, 0]
+
+    def estimate(self, episodes: Episodes, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
+        values = self._in_reward_units(self._inputs_and_outputs(episodes)[1], episodes.by_run)
+        if not self._bootstrap and self._gae_lambda.min() == 1:
+            return reward_to_go(episodes, gamma), values
+        finals = self._final_values(episodes)
+        return lambda_return(episodes, gamma, self._gae_lambda, values, finals), values
+
+    def _final_values(self, episodes: Episodes) -> Tensor:
+        """[episodes]: V of the last observation if only the time limit ended the episode, else 0."""
+        if not self._bootstrap:
+            return episodes.rewards.new_zeros(len(episodes.lengths))
+        runs, device = episodes.episodes_by_run, episodes.device
+        finals = torch.as_tensor(episodes.final_observations, device=device)
+        values = self._in_reward_units(self._mlp(self._parameters.values, finals, runs), runs)
+        return values.masked_fill(torch.as_tensor(episodes.terminated, device=device), 0)
+
+    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+        """Adam steps on each run's mean of ½ (network − standardised G)²."""
+        runs, (inputs, outputs) = episodes.by_run, self._inputs_and_outputs(episodes)
+        self._latest = None
+        self._targets.update(returns[:, None], runs)
+        shift, scale = runs.spread(self._targets.shift), runs.spread(self._targets.scale)
+        targets = (returns[:, None] - shift) * scale
+        steps = torch.as_tensor(runs.lengths[:, None], device=runs.device).clamp(min=1)
+        for step in range(self._gradient_steps):
+            parameters = self._parameters.values.detach().requires_grad_()
+            outputs = self._mlp(parameters, inputs, runs, known=None if step else outputs)
+            (gradient,) = torch.autograd.grad(
+                (outputs * (outputs.detach() - targets)).sum(), parameters
+            )
+            self._optimiser.step(gradient / steps, self._rates)
+        return {}

@@ -1,0 +1,33 @@
+"""w[i,t]: how strongly each step's action is made more likely. All tensors are [steps]."""
+
+import numpy as np
+from torch import Tensor
+
+from pgrun.episodes import Episodes
+from pgrun.estimator.returns import discount_since_start
+
+
+def step_weights(
+    kind: str, episodes: Episodes, advantages: Tensor, gamma: np.ndarray, normalize: bool
+) -> Tensor:
+    """From the advantages A[t] = G[t] − b[t]:
+
+    total             w[t] = A[0]
+    to_go             w[t] = A[t]
+    discounted_to_go  w[t] = γ^t A[t]
+    """
+    if kind == "total":
+        advantages = episodes.by_episode.spread(advantages[episodes.by_episode.first])
+    if normalize:
+        advantages = normalised(episodes, advantages)
+    if kind == "discounted_to_go":
+        return advantages * discount_since_start(episodes, gamma)
+    return advantages
+
+
+def normalised(episodes: Episodes, advantages: Tensor) -> Tensor:
+    """(A − mean) / deviation, over the steps of each run's batch. Equal advantages give 0."""
+    runs = episodes.by_run
+    centred = advantages - runs.spread(runs.mean(advantages).float())
+    deviation = runs.mean(centred.double().square()).sqrt().float()
+    return centred / runs.spread(deviation.clamp(min=1e-30))

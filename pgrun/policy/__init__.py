@@ -1,0 +1,1 @@
+"""Networks and action distributions. Knows nothing of environments or files."""

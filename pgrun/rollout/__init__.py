@@ -1,0 +1,1 @@
+"""Policy and environment in, whole episodes out. Knows nothing of losses."""
