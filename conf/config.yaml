@@ -1,0 +1,75 @@
+# Every setting, at its plainest. A recipe in experiment/ changes some; what you type beats both.
+# docs/settings.md explains each.
+defaults:
+  - _self_
+  - env: cartpole
+  - experiment: tuned/${env}
+  - override hydra/sweeper: pgrun
+  - override hydra/launcher: pgrun
+  - override hydra/job_logging: none
+
+seed: 0
+num_seeds: 1
+
+env:
+  id: null
+  kwargs: {}
+  wrappers: []
+  max_episode_steps: null  # the registered limit, else 1000
+  solved_at: null  # the registered threshold, if any
+  compiled: true
+  action_mask: false
+
+net:
+  _target_: null
+init:
+  std: 1.0
+  output_scale: 1.0
+  bias: null
+
+gamma: 0.99
+lr: 1.0e-3
+returns: to_go
+baseline:
+  _target_: null
+critic:
+  lr: 1.0e-2
+  hidden: [64]
+  gradient_steps: 1
+  gae_lambda: 1.0
+  bootstrap: false
+optimizer: adam
+update: batch
+episodes_per_update: null
+steps_per_update: null
+shared_start: false
+
+entropy_bonus: 0.0
+normalize_advantages: false
+normalize_observations: false
+clip_grad_norm: null
+lr_decay: false
+loss:
+  _target_: null
+
+episodes: null
+steps: null
+updates: null
+stop_at: null
+eval_every: null
+eval_episodes: 10
+
+device: auto
+cores: null  # all that the process may use
+checkpoint_seconds: 30
+plot: true
+output_dir: null
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
+    subdir: .
+  # Each run's config.yaml says more than .hydra/ would, and Hydra rewrites .hydra/ unasked.
+  output_subdir: null

@@ -1,0 +1,1 @@
+id: pgrun/ShortCorridor-v0

@@ -1,0 +1,2 @@
+# Any Gymnasium environment: give env.id.
+id: null

@@ -1,0 +1,1 @@
+_target_: hydra_plugins.pgrun_hydra.sweep.PopulationLauncher

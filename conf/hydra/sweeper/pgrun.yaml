@@ -1,0 +1,3 @@
+_target_: hydra_plugins.pgrun_hydra.sweep.PopulationSweeper
+max_batch_size: null
+params: null

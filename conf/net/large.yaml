@@ -1,0 +1,3 @@
+name: large
+hidden: [256, 256]
+activation: tanh

@@ -1,0 +1,3 @@
+name: linear
+hidden: []
+activation: tanh

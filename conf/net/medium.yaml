@@ -1,0 +1,3 @@
+name: medium
+hidden: [64, 64]
+activation: tanh

@@ -1,0 +1,3 @@
+name: small
+hidden: [128]
+activation: relu

@@ -1,0 +1,44 @@
+"""The sweeper and launcher that let pgrun train a whole sweep as one computation.
+
+Hydra's own pair compose every job twice and run the jobs one by one. These hand whole batches to the
+task function, a `pgrun.cli.task.SweepTask`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra._internal.core_plugins import basic_sweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+
+
+class PopulationSweeper(basic_sweeper.BasicSweeper):
+    """Hydra's grid, checked in full before any job starts, and not stopped by a job that fails."""
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
+        self._task = task_function
+
+    def sweep(self, arguments: list[str]) -> Sequence[JobReturn]:
+        assert self.hydra_context and self.launcher
+        parser = OverridesParser.create(config_loader=self.hydra_context.config_loader)
+        (jobs,) = self.split_arguments(
+            parser.parse_overrides(self._parse_config() + arguments), None
+        )
+        if not isinstance(self.launcher, PopulationLauncher):
+            self._task.prepare(jobs, 0)
+        return self.launcher.launch(jobs, initial_job_idx=0)
+
+
+class PopulationLauncher(Launcher):
+    def __init__(self) -> None:
+        self._task: Any = None
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self._task = task_function
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
+        return self._task.train_together(job_overrides, initial_job_idx)

@@ -1,0 +1,4 @@
+from pgrun.cli.main import run_and_exit
+
+if __name__ == "__main__":
+    run_and_exit()

@@ -1,0 +1,1 @@
+"""Commands. Hydra stops here and in hydra_plugins/."""

@@ -1,0 +1,223 @@
+"""From what the user typed to checked settings, by way of Hydra's composition."""
+
+import contextlib
+import copy
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from pgrun.config import BATCH_SIZES, BUDGETS, Settings, parse_settings, unknown_setting
+from pgrun.errors import UsageError, missing_extra, suggest
+
+Tree = dict[str, Any]
+BUILT_IN = Path(str(resources.files("pgrun.conf")))
+
+
+@contextlib.contextmanager
+def own_hydra_state() -> Iterator[None]:
+    """Hydra keeps its state in singletons. Set the caller's aside, in case it uses Hydra too."""
+    kinds = (version.VersionBase, JobRuntime, HydraConfig)
+    callers = {
+        kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances
+    }
+    try:
+        version.setbase("1.3")
+        setup_globals()
+        JobRuntime().set("name", "pgrun")
+        yield
+    finally:
+        for kind in kinds:
+            Singleton._instances.pop(kind, None)
+        Singleton._instances.update(callers)
+
+
+def quote_paths(arguments: Sequence[str]) -> list[str]:
+    """Hydra's grammar rejects much that a path may hold: `=`, brackets, Chinese text."""
+    quoted = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        is_path = equals and key in ("output_dir", "hydra.run.dir", "hydra.sweep.dir")
+        if is_path and value != "null" and not value.startswith(("'", '"')):
+            value = QuotedString(value, Quote.single).with_quotes()
+        quoted.append(key + equals + value)
+    return quoted
+
+
+class Composer:
+    def __init__(self, config_dir: str | None = None, config_name: str = "config") -> None:
+        search_path = create_config_search_path(f"pgrun-built-in://{BUILT_IN}")
+        if config_dir:
+            folder = Path(config_dir).expanduser().absolute()
+            if not folder.is_dir():
+                raise UsageError(f"--config-dir {config_dir} is not a directory.")
+            # Ahead of the built-in folder, so that a user's file beats one of the same name.
+            search_path.prepend(
+                "user", f"pgrun-folder://{folder}", SearchPathQuery(provider="main")
+            )
+        self.loader, self.config_name = ConfigLoaderImpl(search_path), config_name
+        self._parser = OverridesParser.create(config_loader=self.loader)
+        self._parsed: dict[str, Override] = {}
+        self._bases: dict[tuple[str, ...], tuple[DictConfig, Tree]] = {}
+        self._is_group = functools.cache(self.loader.repository.group_exists)
+
+    def parse(self, argument: str) -> Override:
+        if argument not in self._parsed:
+            try:
+                parsed = self._parser.parse_overrides([argument])[0]
+            except OverrideParseException:
+                raise UsageError(
+                    f"Cannot read {argument}. Settings are typed as key=value; put quotes around a "
+                    "value with unusual characters, as in \"key='a b'\". See pgrun --help."
+                ) from None
+            self._parsed[argument] = parsed
+        return self._parsed[argument]
+
+    def compose(self, arguments: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        for override in map(self.parse, arguments):
+            if mode == RunMode.RUN and override.is_sweep_override():
+                raise UsageError(
+                    f"{override.input_line} lists several values. To sweep them, add -m. "
+                    "For a decimal, write a point (0.98); for a list, brackets ([32,32])."
+                )
+        with self._explaining(arguments):
+            config = self.loader.load_configuration(self.config_name, list(arguments), mode)
+        if "gamma" not in config or "num_seeds" not in config:
+            raise UsageError(
+                f"Your {self.config_name}.yaml takes the place of pgrun's, but lacks its settings. "
+                "Give it another name, start it with `defaults: [config, _self_]`, and pass "
+                "--config-name with that name."
+            )
+        return config
+
+    def job_tree(self, arguments: Sequence[str], varied: frozenset[str]) -> Tree:
+        """What Hydra would compose for a job of a sweep, resolved, and a hundred times sooner.
+
+        Hydra composes once for each choice of groups. The varied plain values go in afterwards.
+        """
+        overrides = [self.parse(argument) for argument in arguments]
+        keys = [override.key_or_group for override in overrides]
+        plain = {
+            argument: override
+            for argument, override in zip(arguments, overrides, strict=True)
+            if override.key_or_group in varied and self._is_plain(override, keys)
+        }
+        base_key = tuple(plain[a].key_or_group if a in plain else a for a in arguments)
+        if base_key not in self._bases:
+            config = self.compose(arguments)
+            self._bases[base_key] = config, _task_tree(config)
+        config, base = self._bases[base_key]
+
+        tree = dict(base)
+        for override in plain.values():
+            *parents, leaf = override.key_or_group.split(".")
+            node = tree
+            for parent in parents:
+                node[parent] = copy.copy(node[parent])
+                node = node[parent]
+            node[leaf] = override.value()
+        return resolved(tree, config)
+
+    def _is_plain(self, override: Override, keys: list[str]) -> bool:
+        key = override.key_or_group
+        overlaps = any(
+            key.startswith(f"{other}.") and not self._is_group(other) or other.startswith(f"{key}.")
+            for other in keys
+        )
+        is_scalar = isinstance(override.value(), int | float | str | None)
+        is_dotted = all(map(str.isidentifier, key.split(".")))
+        return (
+            is_scalar
+            and is_dotted
+            and not (override.is_delete() or self._is_group(key) or overlaps)
+        )
+
+    @contextlib.contextmanager
+    def _explaining(self, arguments: Sequence[str]) -> Iterator[None]:
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+            raise UsageError(self._unknown_choice(group, choice)) from None
+        except HydraException as error:
+            if match := re.search(r"Could not override '([\w.]+)'", str(error)):
+                key = match[1]
+                if self._is_group(key) or ".kwargs." in key or key.startswith("hydra."):
+                    raise UsageError(
+                        f"{key} is not in the config yet. Add it as +{key}=…"
+                    ) from None
+                raise UsageError(unknown_setting(key)) from None
+            cause = str(error.__cause__ or "").partition("\n")[0]
+            raise UsageError(" ".join(f"{error} {cause}".split())) from None
+
+    def _unknown_choice(self, group: str, choice: str) -> str:
+        if not group:
+            return f"There is no {choice}.yaml. Is --config-dir right?"
+        if group == "env" and re.search(r"-v\d+$", choice) or group.startswith("env/"):
+            env_id = f"{group}/{choice}".removeprefix("env/")
+            return (
+                f"env takes one of pgrun's names. For a Gymnasium id, use env=gym env.id={env_id}"
+            )
+        if group.startswith("hydra/") and (extra := re.match("ray|submitit|joblib|optuna", choice)):
+            if not any(
+                option.startswith(extra[0]) for option in self.loader.get_group_options(group)
+            ):
+                return str(missing_extra(f"{group}={choice}", extra[0]))
+        return (
+            f"There is no {group}={choice}. {suggest(choice, self.loader.get_group_options(group))}"
+        )
+
+
+def _task_tree(config: DictConfig) -> Tree:
+    return {
+        str(key): OmegaConf.to_container(node) if OmegaConf.is_config(node) else node._value()
+        for key in config
+        if key != "hydra" and (node := cast(Any, config._get_node(key))) is not None
+    }
+
+
+def resolved(tree: Tree, config: DictConfig) -> Tree:
+    if "${" not in repr(tree):
+        return tree
+    HydraConfig.instance().set_config(config)
+    unresolved = OmegaConf.create(tree)
+    OmegaConf.copy_cache(config, unresolved)
+    try:
+        return cast(Tree, OmegaConf.to_container(unresolved, resolve=True))
+    except OmegaConfBaseException as error:
+        raise UsageError(" ".join(str(error).split())) from None
+
+
+def task_tree(config: DictConfig) -> Tree:
+    return resolved(_task_tree(config), config)
+
+
+def typed_beats_recipe(tree: Tree, arguments: Sequence[str]) -> Tree:
+    """A typed budget or batch size replaces the recipe's, whatever kind that was."""
+    typed = {argument.partition("=")[0].lstrip("+") for argument in arguments}
+    for kinds in (BUDGETS, BATCH_SIZES):
+        if any(tree.get(kind) is not None for kind in typed.intersection(kinds)):
+            tree = tree | {kind: None for kind in kinds if kind not in typed}
+    return tree
+
+
+def settings_of(tree: Tree, arguments: Sequence[str]) -> Settings:
+    if isinstance(tree.get("env"), dict) and tree["env"].get("id") in (None, "???"):
+        raise UsageError("env=gym needs an id, as in env=gym env.id=Taxi-v4.")
+    return parse_settings(typed_beats_recipe(tree, arguments))

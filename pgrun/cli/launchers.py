@@ -1,0 +1,53 @@
+"""Fit Hydra's other launchers and sweepers to pgrun."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from pgrun.cli.compose import Composer
+
+# For each plugin: a key, the plugin's own default, and the value that pgrun puts in its place.
+_DEFAULTS: dict[str, list[tuple[str, Any, Any]]] = {
+    "SlurmLauncher": [("launcher.max_num_timeout", 0, 100)],  # requeue at the time limit
+    "RayLauncher": [("launcher.ray.init.include_dashboard", None, False)],
+    "OptunaSweeper": [
+        ("sweeper.direction", "minimize", "maximize"),
+        ("sweeper.max_failure_rate", 0.0, 1.0),  # a trial that diverges must not end the study
+    ],
+}
+
+
+def plugin_name(node: DictConfig) -> str:
+    return str(node._target_).rpartition(".")[2]
+
+
+def prepare_launch(
+    composer: Composer, config: DictConfig, arguments: Sequence[str], root: Path
+) -> HydraContext:
+    hydra = config.hydra
+    typed = {argument.partition("=")[0].lstrip("+") for argument in arguments}
+    for node in (hydra.launcher, hydra.sweeper):
+        for key, theirs, ours in _DEFAULTS.get(plugin_name(node), []):
+            value = OmegaConf.select(hydra, key)
+            if getattr(value, "name", value) == theirs and f"hydra.{key}" not in typed:
+                OmegaConf.update(hydra, key, ours, force_add=True)
+    # Launchers compose each job anew from these overrides, so the directory must be among them.
+    literal = str(root).replace("${", r"\${")
+    with open_dict(hydra):
+        hydra.sweep.dir = literal
+        quoted = QuotedString(literal, Quote.single).with_quotes()
+        hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted}".replace("${", r"\${"))
+    return HydraContext(config_loader=composer.loader, callbacks=Callbacks(config))
+
+
+def cores_per_job(launcher: DictConfig) -> int | None:
+    """What the launcher reserves for a job. None, for all, if it runs one job at a time."""
+    if plugin_name(launcher) == "BasicLauncher":
+        return None
+    reserved = launcher.get("cpus_per_task") or OmegaConf.select(launcher, "ray.remote.num_cpus")
+    return max(int(reserved or 1), 1)

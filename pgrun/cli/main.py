@@ -1,0 +1,96 @@
+"""The entry points. Each command imports only what it needs, since imports are most of a short run."""
+
+import argparse
+import atexit
+import gc
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from pgrun.cli.options import COMMANDS, command_parser, train_parser
+from pgrun.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from pgrun.cli.outcome import RunResult
+
+_FAILED, _REFUSED = 1, 2
+_ANALYSES = {
+    "eval": "pgrun.analysis.evaluation:evaluate",
+    "report": "pgrun.analysis.report:report",
+    "variance": "pgrun.analysis.variance:compare_estimators",
+    "export": "pgrun.analysis.export:export",
+}
+
+
+def run_and_exit() -> NoReturn:
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    # Imports create a million objects that all live on. Looking through them is time lost.
+    gc.set_threshold(1_000_000)
+    status = main(sys.argv[1:])
+    # Taking torch and Numba apart object by object would add a third of a second.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def main(arguments: Sequence[str]) -> int:
+    try:
+        if arguments and arguments[0] in COMMANDS:
+            options = command_parser(arguments[0]).parse_intermixed_args(arguments[1:])
+            return _run_command(arguments[0], options)
+        return _status(_train(arguments, fresh_process=True))
+    except UsageError as error:
+        print(f"pgrun: {error}", file=sys.stderr)
+        return _REFUSED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    except PermissionError as error:
+        print(f"pgrun: Cannot open {error.filename}: {error.strerror}.", file=sys.stderr)
+        return _REFUSED
+
+
+def train_from_python(arguments: Sequence[str]) -> "list[RunResult]":
+    if isinstance(arguments, str):
+        raise UsageError('pgrun.train takes a list, such as ["env=cartpole", "gamma=0.98"].')
+    return _train(arguments, fresh_process=False)
+
+
+def _train(arguments: Sequence[str], fresh_process: bool) -> "list[RunResult]":
+    options = train_parser().parse_intermixed_args(list(arguments))
+    if (word := next(iter(options.settings), "")).isalpha():
+        raise UsageError(
+            f"{word} is neither a command nor a key=value setting. {suggest(word, COMMANDS)}"
+        )
+
+    from pgrun.cli.train import show_settings, train
+    from pgrun.locate import working_directory_importable
+
+    if options.cfg:
+        show_settings(options)
+        return []
+    with working_directory_importable():
+        return train(options, fresh_process)
+
+
+def _status(results: "Sequence[RunResult]") -> int:
+    return 0 if all(result.status == "finished" for result in results) else _FAILED
+
+
+def _run_command(command: str, options: argparse.Namespace) -> int:
+    from pgrun.locate import working_directory_importable
+
+    with working_directory_importable():
+        if command == "resume":
+            from pgrun.cli.resume import resume
+
+            return _status(resume(options))
+        pkgutil.resolve_name(_ANALYSES[command])(**vars(options))
+        return 0

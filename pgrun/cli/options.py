@@ -1,0 +1,134 @@
+"""Each command's options and help."""
+
+import argparse
+from importlib import resources
+from typing import Any, NoReturn
+
+from pgrun.errors import UsageError
+from pgrun.version import VERSION
+
+_HELP = """\
+pgrun trains policies with REINFORCE, many seeds at a time.
+
+Examples
+  pgrun env=cartpole gamma=0.98                   train one run
+  pgrun experiment=textbook num_seeds=64          the same experiment on seeds 0..63
+  pgrun -m gamma=0.9,0.98 baseline=none,value     a sweep, ending in a ranked table
+  pgrun env=gym env.id=my_envs:Maze-v0 +env.kwargs.size=5
+  tensorboard --logdir outputs                    look at the curves
+
+Commands (each has its own --help)
+{commands}
+
+Choices
+{choices}
+  returns     total, to_go, discounted_to_go
+  optimizer   adam, sgd
+  update      batch, per_step
+  device      auto, cpu, cuda, cuda:N
+
+Other settings (docs/settings.md explains them all)
+  learning    gamma, lr, episodes_per_update or steps_per_update, shared_start, critic.*
+  extras      entropy_bonus, normalize_advantages, normalize_observations, clip_grad_norm, lr_decay
+  budget      episodes, steps or updates; stop_at; eval_every
+  running     seed, num_seeds, cores, plot, output_dir
+
+Options
+  -m, --multirun        sweep over lists, range(...) and glob(...)
+  --config-dir DIR      look for your own env/, net/, baseline/ and experiment/ files there first
+  --config-name NAME    start from your own top-level file
+  --cfg job             print the settings in effect and stop (also: hydra, all)
+  --version
+"""
+
+COMMANDS = {
+    "resume": "continue a run or a whole sweep, in place",
+    "eval": "play fresh episodes with a saved policy",
+    "report": "compare runs: a ranked table, an HTML page and figures",
+    "variance": "compare gradient estimators at a saved policy",
+    "export": "save a policy as .pt2 or .onnx, to use without pgrun",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+class _TrainParser(_Parser):
+    def format_help(self) -> str:
+        choices = []
+        for group in ("env", "experiment", "net", "baseline"):
+            files = resources.files("pgrun.conf").joinpath(group).iterdir()
+            names = sorted(
+                file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml")
+            )
+            default = ["the environment's tuned recipe (default)"] * (group == "experiment")
+            choices.append(f"  {group:<12}{', '.join(default + names)}")
+        commands = [f"  pgrun {f'{name} DIR':<15}{purpose}" for name, purpose in COMMANDS.items()]
+        return _HELP.format(commands="\n".join(commands), choices="\n".join(choices))
+
+
+def train_parser() -> argparse.ArgumentParser:
+    # Not Hydra's parser, whose help describes Hydra, and which fails to build on Python 3.14.
+    parser = _TrainParser(prog="pgrun", allow_abbrev=False)
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-name", "-cn", default="config")
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"])
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--version", action="version", version=f"pgrun {VERSION}")
+    return parser
+
+
+def _count(least: int, most: int) -> dict[str, object]:
+    def whole_number(text: str) -> int:
+        value = float(text)
+        if not (least <= value <= most and value.is_integer()):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {least} to {most:,}")
+        return int(value)
+
+    whole_number.__name__ = "number"
+    return {"type": whole_number, "metavar": "N"}
+
+
+def command_parser(command: str) -> argparse.ArgumentParser:
+    parser = _Parser(prog=f"pgrun {command}", description=f"{COMMANDS[command].capitalize()}.")
+    add: Any = parser.add_argument
+    if command == "report":
+        add("directories", nargs="+", metavar="DIR", help="runs or sweeps, finished or not")
+        add("--metric", default="episode/return", help="what the curves show: any logged metric")
+        add("--x", choices=["episodes", "steps"], help="the budget to plot and rank by")
+        add("--best-over", metavar="KEY", help="compare settings, each at its best value of KEY")
+        add("--output", metavar="DIR", help="default: report/ in the first DIR")
+        return parser
+
+    add("directory", metavar="DIR")
+    add("--trust", action="store_true", help="import the Python code that the run names")
+    if command == "resume":
+        add(
+            "settings",
+            nargs="*",
+            help="a larger budget (episodes=N), device=..., or hydra/launcher=...",
+        )
+        return parser
+
+    default = "a policy from mid-training" if command == "variance" else "last"
+    add("--checkpoint", help=f"last, best or an episode number (default: {default})")
+    if command in ("eval", "export"):
+        add("--greedy", action="store_true", help="take the likeliest action instead of sampling")
+    if command == "eval":
+        add("--episodes", **_count(1, 1_000_000), default=100, help="default: 100")
+        add("--video", metavar="FILE", help="also record the first episode, as .gif or .mp4")
+    if command == "export":
+        add("--output", metavar="FILE", required=True, help="ending in .pt2 or .onnx")
+    if command == "variance":
+        add(
+            "--batches",
+            **_count(8, 2000),
+            default=200,
+            help="gradients for each estimator (default: 200)",
+        )
+        add("--batch-size", **_count(2, 10_000), default=8, help="episodes in each (default: 8)")
+    return parser

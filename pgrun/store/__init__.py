@@ -1,0 +1,1 @@
+"""Run directories: settings, logs and checkpoints on disk. Knows nothing of the maths."""

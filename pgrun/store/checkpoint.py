@@ -1,0 +1,165 @@
+"""checkpoint.safetensors: all that resuming needs, and the kept policies. No pickle anywhere."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from pgrun.config import Settings, parse_settings, to_dict
+from pgrun.errors import UsageError
+from pgrun.store.files import write_whole
+from pgrun.store.run import CHECKPOINT, FORMAT, Run, refuse_newer
+
+Tensors = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    episodes: int  # played before this policy
+    recent_return: float | None
+    tensors: Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    settings: Settings
+    tensors: Tensors
+    kept: dict[str, Kept]  # under "best", and episode numbers
+    score_to_beat: float
+    seconds: float
+    log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Episodes, steps and updates."""
+        episodes, steps, updates = self.tensors["tally/counts"].tolist()
+        return episodes, steps, updates
+
+    def is_finite(self) -> bool:
+        """Users' own objects are left out: they may hold an infinity on purpose."""
+        return all(
+            np.isfinite(value).all()
+            for name, value in self.tensors.items()
+            if name.endswith(("network/parameters", "normaliser/moments"))
+        )
+
+
+class _Description(msgspec.Struct):
+    settings: dict[str, Any]
+    kept: dict[str, tuple[int, float | None]]
+    score_to_beat: float | None
+    seconds: float
+    log_sizes: dict[str, int]
+
+
+def _checksum(description: str, tensors: Tensors) -> str:
+    crc = google_crc32c.value(description.encode())
+    for name in sorted(tensors):
+        crc = google_crc32c.extend(crc, name.encode() + tensors[name].tobytes())
+    return str(crc)
+
+
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+    tensors = dict(checkpoint.tensors)
+    for label, kept in checkpoint.kept.items():
+        tensors |= {f"kept/{label}/{name}": value for name, value in kept.tensors.items()}
+    description = _Description(
+        to_dict(checkpoint.settings),
+        {label: (kept.episodes, kept.recent_return) for label, kept in checkpoint.kept.items()},
+        checkpoint.score_to_beat if math.isfinite(checkpoint.score_to_beat) else None,
+        checkpoint.seconds,
+        checkpoint.log_sizes,
+    )
+    text = msgspec.json.encode(description).decode()
+    metadata = {
+        "pgrun_format": str(FORMAT),
+        "description": text,
+        "crc32c": _checksum(text, tensors),
+    }
+    path = folder / CHECKPOINT
+    write_whole(path, safetensors.numpy.save(tensors, metadata), durable=path.exists())
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    path = folder / CHECKPOINT
+    if not path.exists():
+        raise UsageError(f"{folder} has no checkpoint yet.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if "pgrun_format" not in metadata:
+                raise UsageError(f"{path} was not written by pgrun.")
+            refuse_newer(path, int(metadata["pgrun_format"]))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(metadata["description"], tensors) != metadata["crc32c"]:
+            raise ValueError("its checksum does not match")
+        description = msgspec.json.decode(metadata["description"], type=_Description)
+    except (
+        safetensors.SafetensorError,
+        msgspec.DecodeError,
+        ValueError,
+        KeyError,
+        TypeError,
+    ) as error:
+        raise UsageError(
+            f"{path} is damaged ({error}). Restore it, or delete it to train that run from the start."
+        ) from None
+
+    kept = {label: Kept(*facts, {}) for label, facts in description.kept.items()}
+    for name in [name for name in tensors if name.startswith("kept/")]:
+        _, label, own_name = name.split("/", 2)
+        kept[label].tensors[own_name] = tensors.pop(name)
+    return Checkpoint(
+        parse_settings(description.settings),
+        tensors,
+        kept,
+        -math.inf if description.score_to_beat is None else description.score_to_beat,
+        description.seconds,
+        description.log_sizes,
+    )
+
+
+def rows_of(state: Mapping[str, Any], rows: np.ndarray) -> list[Tensors]:
+    """Copies of some runs' parts of a population's state."""
+    arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
+    return [
+        {name: np.array(array[row], order="C") for name, array in arrays.items()} for row in rows
+    ]
+
+
+def merge_rows(
+    fresh: Mapping[str, Any], runs: Sequence[Run], saved: Sequence[Checkpoint | None]
+) -> Tensors:
+    """A population's state: from each run's checkpoint where it has one, else as in `fresh`."""
+    rows = rows_of(fresh, np.arange(len(runs)))
+    for row, checkpoint in enumerate(saved):
+        if checkpoint:
+            own = {name: value for name, value in rows[row].items() if name.startswith("policy/")}
+            check_fit(runs[row].path, checkpoint.tensors, own)
+            rows[row] = checkpoint.tensors
+    return {name: _stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def check_fit(folder: Path, saved: Tensors, needed: Tensors) -> None:
+    for name, value in needed.items():
+        if name not in saved or saved[name].shape != value.shape:
+            raise UsageError(
+                f"The checkpoint in {folder} does not fit: {name} has another shape. "
+                "The environment's spaces or the network's code have changed since it was saved."
+            )
+
+
+def _stack(arrays: list[np.ndarray]) -> np.ndarray:
+    """Tables that grow with the longest episode differ in width. Zeros fill them out."""
+    shape = tuple(map(max, zip(*(array.shape for array in arrays), strict=True)))
+    stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
+    for row, array in enumerate(arrays):
+        stacked[(row, *map(slice, array.shape))] = array
+    return stacked

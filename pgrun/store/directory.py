@@ -1,0 +1,103 @@
+"""The directory that one command writes to: claiming it, and laying out its runs."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+
+from pgrun.config import parse_settings, to_dict
+from pgrun.errors import UsageError
+from pgrun.store import run as names
+from pgrun.store.files import write_whole, writing
+from pgrun.store.run import Run, read_run, run_paths
+
+# Held by the command, and by each job that another launcher runs for it, which may outlive it.
+COMMAND_LOCK, JOB_LOCK = ".pgrun.lock", ".pgrun-job-{}.lock"
+_PLAN = ".pgrun-plan.json"
+_WRITTEN = (
+    _PLAN, names.CONFIG, names.SUMMARY, names.CHECKPOINT, names.EPISODES, names.UPDATES,
+    "results.csv", "returns.png",
+)  # fmt: skip
+
+
+@contextlib.contextmanager
+def holding(folder: Path, name: str = COMMAND_LOCK) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    lock = filelock.FileLock(folder / name, timeout=1)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"{folder} is in use by a pgrun that is still running.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def refuse_if_live(folder: Path) -> None:
+    """Refuse if another process holds a directory above or below `folder`."""
+    above = [path for parent in folder.parents for path in parent.glob(".pgrun*.lock")]
+    for path in (*above, *folder.rglob(".pgrun*.lock")):
+        if path != folder / COMMAND_LOCK:
+            with holding(path.parent, path.name):
+                pass
+
+
+def new_directory(wanted: Path) -> Path:
+    """Create `wanted`, or the first free name like it: two launches in one second stay apart."""
+    with writing(wanted):
+        wanted.parent.mkdir(parents=True, exist_ok=True)
+        for attempt in itertools.count(1):
+            path = wanted if attempt == 1 else wanted.with_name(f"{wanted.name}_{attempt}")
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                break
+    return path
+
+
+def holds_work(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _WRITTEN) or bool(run_paths(folder))
+
+
+def lay_out(root: Path, runs: Sequence[Run]) -> None:
+    """Write each run's config.yaml. A plan goes first, so that a kill halfway loses no run."""
+    if len(runs) > 1:
+        plan = {os.path.relpath(run.path, root): to_dict(run.settings) for run in runs}
+        write_whole(root / _PLAN, msgspec.json.encode(plan))
+    for run in runs:
+        run.write_config()
+    if len(runs) > 1:
+        (root / _PLAN).unlink()
+
+
+def finish_laying_out(folder: Path) -> None:
+    for path in list(folder.rglob(_PLAN)):
+        try:
+            plan = msgspec.json.decode(path.read_bytes(), type=dict[str, dict[str, Any]])
+        except msgspec.DecodeError as error:
+            raise UsageError(f"{path} is damaged: {error}.") from None
+        for name, tree in plan.items():
+            if not (target := (path.parent / name).resolve()).is_relative_to(path.parent.resolve()):
+                raise UsageError(f"{path} is damaged: it names a run outside its directory.")
+            Run(target, parse_settings(tree)).write_config()
+        path.unlink()
+
+
+def existing(folder: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(folder)).absolute()
+    if not path.is_dir():
+        raise UsageError(f"{folder} is not a directory.")
+    return path.resolve()
+
+
+def find_runs(folder: Path) -> list[Run]:
+    if not (paths := run_paths(folder)):
+        raise UsageError(f"{folder} holds no pgrun run.")
+    return [read_run(path) for path in paths]

@@ -1,0 +1,43 @@
+"""Reading and writing files so that failures are clear and leave nothing half-written."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pgrun.errors import UsageError
+
+
+class StorageError(UsageError):
+    """The disk refused a write. No run is at fault, so all stop, and all can be resumed."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
+    """Replace `path` in one step, so a reader finds either the old file or the new one."""
+    partial = path.with_name(
+        f".{path.name.replace('tfevents', '')}.partial"
+    )  # hidden from TensorBoard
+    with writing(path):
+        try:
+            with open(partial, "wb") as file:
+                file.write(content)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, path)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
+
+
+def append(path: Path, content: bytes) -> None:
+    with writing(path), open(path, "ab") as file:
+        file.write(content)

@@ -1,0 +1,122 @@
+"""Spread pieces over the cores, and let a run that crashes fail alone."""
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pgrun.compiled.jit import load_compiler
+from pgrun.processes import Child, Cores, torch_as_pgrun_needs
+from pgrun.recorder import Progress
+from pgrun.stopping import StopRequest
+from pgrun.store.files import StorageError
+from pgrun.store.run import Run
+from pgrun.sweep.display import Display, resume_command
+from pgrun.sweep.jobs import EnvCatalogue
+from pgrun.sweep.pieces import Piece, plan_pieces
+from pgrun.sweep.worker import Compiling, Ended, Message, serve, train_piece
+
+
+def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores) -> None:
+    """Train each run to its end, from its checkpoint if it has one."""
+    while runs:
+        pieces = plan_pieces(runs, envs, cores.count)
+        load_compiler()
+        with StopRequest() as stop, torch_as_pgrun_needs():
+            with Display(pieces) as display:
+                scheduler = _Scheduler(pieces, cores, stop, display)
+                scheduler.run()
+            if scheduler.storage_error:
+                raise StorageError(
+                    f"{scheduler.storage_error} Once it can be written: {resume_command(root)}"
+                )
+            if not stop.flag.value:
+                return
+            print(
+                f"Stopped, with checkpoints saved. To continue: {resume_command(root)}", flush=True
+            )
+        # The signal's own handler let the process live, as submitit's does for SIGTERM.
+        runs = _still_to_train(runs)
+
+
+def _still_to_train(runs: Sequence[Run]) -> list[Run]:
+    return [run for run in runs if not run.is_finished and run.read_summary().status != "failed"]
+
+
+class _Scheduler:
+    def __init__(
+        self, pieces: list[Piece], cores: Cores, stop: StopRequest, display: Display
+    ) -> None:
+        self._cores, self._stop, self._display = cores, stop.flag, display
+        self._waiting = deque(pieces)
+        self.storage_error: str | None = None
+
+    def run(self) -> None:
+        runs = [run for piece in self._waiting for run in piece.runs]
+        on_cpu = all(piece.device.type == "cpu" for piece in self._waiting)
+        if len(runs) > 1 and on_cpu and self._cores.start_method and runs[0].settings.cores != 1:
+            self._run_in_children()
+        while self._has_work():
+            piece = self._waiting.popleft()
+            receive = functools.partial(self._receive, piece)
+            receive(train_piece(piece, self._cores, self._stop, receive))
+
+    def _has_work(self) -> bool:
+        return bool(self._waiting) and not self._stop.value
+
+    def _run_in_children(self) -> None:
+        idle: list[Child] = []
+        busy: dict[Child, Piece] = {}
+        try:
+            while busy or self._has_work():
+                while len(busy) < self._cores.count and self._has_work():
+                    share = max(self._cores.count // (len(busy) + len(self._waiting)), 1)
+                    child = idle.pop() if idle else Child(self._cores, serve, self._stop)
+                    busy[child] = self._waiting.popleft()
+                    child.pipe.send((busy[child], dataclasses.replace(self._cores, count=share)))
+                # With a timeout, since a dead child's own children can keep its pipe open.
+                ready = wait([child.pipe for child in busy], timeout=1)
+                for child in [c for c in busy if c.pipe in ready or not c.process.is_alive()]:
+                    message = self._read(child)
+                    self._receive(busy[child], message)
+                    if isinstance(message, Ended):
+                        del busy[child]
+                        idle += [child] if child.process.is_alive() else []
+        finally:
+            for child in busy:
+                child.kill()
+            for child in idle:
+                child.dismiss()
+
+    @staticmethod
+    def _read(child: Child) -> Message:
+        try:
+            if child.pipe.poll():
+                return child.pipe.recv()
+        except (EOFError, ConnectionError):
+            pass
+        child.process.join(1)
+        child.kill()
+        return Ended(f"Its process died with exit code {child.process.exitcode}.")
+
+    def _receive(self, piece: Piece, message: Message) -> None:
+        if isinstance(message, Progress):
+            self._display.update(piece, message)
+        elif isinstance(message, Compiling):
+            self._display.say_once("Compiling. This happens only once, and takes a few seconds.")
+        elif message.is_storage_error:
+            self.storage_error = self.storage_error or message.error
+            self._stop.value = True
+        elif message.error and len(piece.runs) > 1:
+            # Any of the runs may be to blame. Halving finds it, and the rest go on from their checkpoints.
+            self._waiting.extendleft(Piece(_still_to_train(piece.runs), piece.device).halves())
+        elif message.error:
+            (run,) = piece.runs
+            run.write_summary(replace(run.read_summary(), status="failed", error=message.error))
+            self._display.give_up(run)
+            if message.trace:
+                self._display.say_once(message.trace.rstrip(), key=message.error)

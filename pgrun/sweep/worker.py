@@ -1,0 +1,50 @@
+"""Train one piece, in whichever process this is."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from pgrun.compiled.jit import on_first_compile
+from pgrun.errors import UsageError
+from pgrun.population import Population
+from pgrun.processes import Cores
+from pgrun.recorder import Progress, Recorder
+from pgrun.store.files import StorageError
+from pgrun.sweep.pieces import Piece
+from pgrun.training import train
+
+
+class Compiling:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Ended:
+    error: str | None = None
+    trace: str | None = None
+    is_storage_error: bool = False
+
+
+Message = Progress | Compiling | Ended
+
+
+def train_piece(piece: Piece, cores: Cores, stop: Any, send: Callable[[Message], None]) -> Ended:
+    try:
+        with on_first_compile(lambda: send(Compiling())):
+            population = Population([run.settings for run in piece.runs], piece.device, cores)
+            with contextlib.closing(population):
+                train(population, Recorder(piece.runs, population, stop, send))
+    except UsageError as error:
+        return Ended(str(error), is_storage_error=isinstance(error, StorageError))
+    except Exception as error:
+        headline = f"{type(error).__name__}: {error}".partition("\n")[0]
+        return Ended(headline, traceback.format_exc())
+    return Ended()
+
+
+def serve(pipe: Connection, stop: Any) -> None:
+    for piece, cores in iter(pipe.recv, None):
+        pipe.send(train_piece(piece, cores, stop, pipe.send))

@@ -1,0 +1,53 @@
+"""The training loop: collect episodes, weigh each step, take the gradient, step, record."""
+
+import numpy as np
+from torch import Tensor
+
+from pgrun.episodes import Episodes
+from pgrun.estimator.gradient import describe
+from pgrun.faults import find_faults
+from pgrun.optimiser import norms
+from pgrun.population import Population
+from pgrun.recorder import Recorder
+
+
+def train(population: Population, recorder: Recorder) -> None:
+    policy, estimator, tally = population.policy, population.estimator, population.tally
+    while recorder.continues():
+        with recorder.saving_on_error():  # nothing in this block changes what a run has learned
+            raw = population.collect(recorder.active)
+            episodes = policy.as_seen(raw)
+            weighing = estimator.weigh(episodes)
+            estimate = estimator.differentiate(policy, episodes, weighing.weights)
+        lengths = norms(estimate.gradient)
+        recorder.fail(find_faults(raw, lengths, tally.episodes))
+
+        rates = population.learning_rates()
+        tally.add(raw)
+        recorder.consider_best(raw)
+        if population.settings.update == "batch":
+            population.descend(estimate.gradient, rates)
+        else:
+            _step_through_time(population, episodes, weighing.weights, rates)
+        fit = estimator.baseline.fit(episodes, weighing.returns)
+        policy.update_normaliser(raw)
+
+        metrics = (
+            fit | describe(episodes, weighing, estimate) | {"gradient_norm": lengths, "lr": rates}
+        )
+        tagged = {f"train/{name}": values for name, values in metrics.items()}
+        if population.settings.eval_every:
+            tagged["eval/return"] = population.evaluate_where_due(raw)
+        recorder.record(raw, tagged)
+
+
+def _step_through_time(
+    population: Population, episodes: Episodes, weights: Tensor, rates: np.ndarray
+) -> None:
+    """`update=per_step`: w stays fixed, and each t is scored by the parameters as they then stand."""
+    for t in range(episodes.by_episode.longest):
+        now, steps = episodes.at_time(t)
+        estimate = population.estimator.differentiate(
+            population.policy, now, weights[steps], just_acted=False
+        )
+        population.descend(estimate.gradient, rates * now.by_run.lengths)
