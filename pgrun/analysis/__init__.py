@@ -1,0 +1,1 @@
+"""Evaluation, statistics, reports, figures and export. Knows nothing of the training loop."""

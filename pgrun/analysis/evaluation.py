@@ -1,0 +1,113 @@
+"""`pgrun eval`: fresh episodes on Gymnasium's own environment."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from pgrun.analysis import statistics
+from pgrun.analysis.saved import Saved, open_only_run, open_saved, restore
+from pgrun.analysis.video import record
+from pgrun.compiled.threads import Threads
+from pgrun.envs.catalogue import inspect_env
+from pgrun.errors import UsageError
+from pgrun.faults import find_faults
+from pgrun.processes import torch_as_pgrun_needs, usable_cores
+from pgrun.randomness import TESTING
+from pgrun.rollout.batches import make_rollout, schedule
+from pgrun.store.directory import existing, find_runs
+from pgrun.store.files import write_whole
+from pgrun.sweep.pieces import largest_piece, populations
+from pgrun.text import number, shown_path, table
+
+# Episodes for each run in one go, which bounds the memory that their steps take.
+_EPISODES_AT_ONCE = 50
+
+
+def evaluate(
+    directory: str,
+    episodes: int,
+    greedy: bool,
+    video: str | None,
+    checkpoint: str | None,
+    trust: bool,
+) -> None:
+    root, which = existing(directory), checkpoint or "last"
+    runs = find_runs(root)
+    ready = [run for run in runs if run.has_checkpoint] or runs
+    for run in (run for run in runs if ready is not runs and not run.has_checkpoint):
+        print(f"Skipped {shown_path(run.path)}, which has no checkpoint.", file=sys.stderr)
+    saved = {run.path: open_saved(run.path, which, trust) for run in ready}
+
+    rows = {}
+    with torch_as_pgrun_needs():
+        if video:
+            record(
+                open_only_run(root, which, trust),
+                greedy,
+                Path(os.path.expanduser(video)).absolute(),
+            )
+        for group in populations([one.run for one in saved.values()]):
+            for one, returns in _play([saved[run.path] for run in group], episodes, greedy):
+                low, high = statistics.interval(returns, statistics.mean).tolist()
+                result = {
+                    "checkpoint": which,
+                    "trained_episodes": one.kept.episodes,
+                    "greedy": greedy,
+                    "episodes": episodes,
+                    "mean_return": float(returns.mean()),
+                    "interval": None if math.isnan(low) else [low, high],
+                    "returns": returns.tolist(),
+                }
+                write_whole(
+                    one.run.path / "eval.json",
+                    msgspec.json.format(msgspec.json.encode(result)) + b"\n",
+                )
+                spread = "-" if math.isnan(low) else f"{number(low)} to {number(high)}"
+                rows[one.run.path] = [
+                    shown_path(one.run.path),
+                    f"{one.kept.episodes:,}",
+                    number(returns.mean()),
+                    spread,
+                ]
+    print(
+        f"{episodes} {'greedy' if greedy else 'sampled'} episodes of the {which} checkpoint, saved in eval.json"
+    )
+    print(
+        table(
+            [
+                ["run", "trained episodes", "mean return", "95% interval"],
+                *map(rows.__getitem__, saved),
+            ],
+            1,
+        )
+    )
+
+
+def _play(
+    saved: Sequence[Saved], episodes: int, greedy: bool
+) -> Iterator[tuple[Saved, np.ndarray]]:
+    env = inspect_env(replace(saved[0].run.settings.env, compiled=False))
+    most = min(largest_piece([one.run for one in saved], env, torch.device("cpu")), 8)
+    for first in range(0, len(saved), most):
+        part = saved[first : first + most]
+        runs, policy = [one.run.settings for one in part], restore(part, env, Threads())
+        seeds, returns = np.array([run.seed for run in runs]), []
+        rollout = make_rollout(runs, policy, env, usable_cores(None, fresh_process=True), greedy)
+        with contextlib.closing(rollout):
+            for done in range(0, episodes, _EPISODES_AT_ONCE):
+                counts = np.full_like(seeds, min(_EPISODES_AT_ONCE, episodes - done))
+                played = rollout.play(schedule(seeds, np.full_like(seeds, done), counts), TESTING)
+                for row, fault in find_faults(
+                    played, np.zeros(len(part)), np.full_like(seeds, done)
+                ).items():
+                    raise UsageError(f"{shown_path(part[row].run.path)}: {fault}")
+                returns.append(played.episode_returns.reshape(len(part), -1))
+        yield from zip(part, np.concatenate(returns, axis=1), strict=True)

@@ -1,0 +1,112 @@
+"""`pgrun export`: a policy as one file that runs without pgrun."""
+
+import io
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from pgrun.analysis.trained_policy import TrainedPolicy, load_policy
+from pgrun.errors import UsageError, missing_extra
+from pgrun.store.files import write_whole
+from pgrun.text import shown_path
+
+
+class _Exported(nn.Module):
+    """Takes and gives batches in the spaces' own shapes, where a space is a single array."""
+
+    def __init__(self, policy: TrainedPolicy, greedy: bool) -> None:
+        super().__init__()
+        self.policy, self.greedy = policy, greedy
+        seen, space = policy.observation_space, policy.action_space
+        self.states = (
+            range(seen.start, seen.start + seen.n) if isinstance(seen, spaces.Discrete) else None
+        )
+        self.action_shape = space.shape
+        self.is_integer = space.shape is not None and np.dtype(space.dtype).kind != "f"
+
+    def forward(self, observation: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        if self.states:
+            observation = (
+                observation[:, None] == torch.arange(self.states.start, self.states.stop)
+            ).float()
+        actions = self.policy(observation, self.greedy, action_mask)
+        if self.action_shape is not None:
+            actions = actions.reshape(-1, *self.action_shape)
+        return actions.round().long() if self.is_integer else actions
+
+    def example(self) -> dict[str, Tensor]:
+        shape = self.policy.observation_shape
+        inputs = {
+            "observation": torch.zeros(2, dtype=torch.int64)
+            if self.states
+            else torch.zeros(2, *shape)
+        }
+        if self.policy.env["action_mask"]:
+            inputs["action_mask"] = torch.ones(2, self.policy.actions.logits, dtype=torch.bool)
+        return inputs
+
+
+def export(directory: str, output: str, greedy: bool, checkpoint: str | None, trust: bool) -> None:
+    path = Path(os.path.expanduser(output)).absolute()
+    if path.suffix not in (".pt2", ".onnx"):
+        raise UsageError(f"--output {output} must end in .pt2 or .onnx.")
+    policy = load_policy(directory, checkpoint or "last", trust).requires_grad_(False)
+    module = _Exported(policy, greedy).eval()
+    inputs, batch = module.example(), torch.export.Dim("batch")
+    program = torch.export.export(
+        module, tuple(inputs.values()), dynamic_shapes=[{0: batch}] * len(inputs)
+    )
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # these hold this machine's paths
+    about = json.dumps({"env": policy.env, "greedy": greedy})
+    write_whole(
+        path,
+        _onnx(program, list(inputs), about) if path.suffix == ".onnx" else _pt2(program, about),
+    )
+
+    def described(tensor: Tensor) -> str:
+        shape = ", ".join(["batch", *map(str, tensor.shape[1:])])
+        return f"{str(tensor.dtype).removeprefix('torch.')} [{shape}]"
+
+    is_array = isinstance(policy.observation_space, spaces.Box | spaces.Discrete)
+    wrappers = [
+        f"{w['_target_']}({', '.join(f'{k}={v!r}' for k, v in w['kwargs'].items())})"
+        for w in policy.env["wrappers"]
+    ]
+    print(f"Wrote        {shown_path(path)} ({'greedy' if greedy else 'sampling'})")
+    for name, tensor in inputs.items():
+        flattened = ", from gymnasium.spaces.flatten" * (name == "observation" and not is_array)
+        print(f"Input        {name}: {described(tensor)}{flattened}")
+    order = ": the choices, then the reals" * (module.action_shape is None)
+    print(f"Output       action: {described(module(*inputs.values()))}{order}")
+    print(f"Environment  {policy.env['id']} {policy.env['kwargs'] or ''}".rstrip())
+    print(
+        f"Wrappers     {', '.join(wrappers) + ', which you must apply too' if wrappers else 'none'}"
+    )
+
+
+def _pt2(program: torch.export.ExportedProgram, about: str) -> bytes:
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files={"pgrun.json": about})
+    return content.getvalue()
+
+
+def _onnx(program: torch.export.ExportedProgram, inputs: list[str], about: str) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            converted: Any = torch.onnx.export(
+                program, input_names=inputs, output_names=["action"], verbose=False
+            )
+    except ModuleNotFoundError:
+        raise missing_extra("ONNX export", "onnx") from None
+    converted.model.metadata_props["pgrun"] = about
+    return converted.model_proto.SerializeToString()

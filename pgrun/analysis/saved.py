@@ -1,0 +1,87 @@
+"""Choose a saved policy from a run's checkpoint, and put it back into a `Policy`."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from pgrun.compiled.threads import Threads
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.errors import UsageError
+from pgrun.locate import check_trust
+from pgrun.policy.policy import Policy
+from pgrun.state import within
+from pgrun.store.checkpoint import Checkpoint, Kept, check_fit, read_checkpoint, rows_of
+from pgrun.store.directory import existing
+from pgrun.store.run import Run, run_paths
+from pgrun.text import shown_path
+
+MID_TRAINING = "mid-training"
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    run: Run  # with the checkpoint's own settings
+    kept: Kept
+
+
+def open_saved(folder: os.PathLike[str], which: str, trust: bool) -> Saved:
+    path = existing(folder)
+    checkpoint = read_checkpoint(path)
+    check_trust(checkpoint.settings, path, trust)
+    return Saved(Run(path, checkpoint.settings), _choose(checkpoint, which))
+
+
+def open_only_run(directory: str | os.PathLike[str], which: str, trust: bool) -> Saved:
+    root = existing(directory)
+    paths = run_paths(root) or [root]
+    if len(paths) > 1:
+        raise UsageError(
+            f"{directory} holds {len(paths)} runs. Name one, such as {shown_path(paths[0])}"
+        )
+    return open_saved(paths[0], which, trust)
+
+
+def _choose(checkpoint: Checkpoint, which: str) -> Kept:
+    last = Kept(checkpoint.counts[0], None, within("policy", checkpoint.tensors))
+    by_episode = {kept.episodes: kept for kept in (last, *checkpoint.kept.values())}
+    if which == "last":
+        return last
+    if which == "best":
+        return checkpoint.kept.get("best", last)
+    if which == MID_TRAINING:
+        return _mid_training([by_episode[episodes] for episodes in sorted(by_episode)])
+    if which.isdecimal() and int(which) in by_episode:
+        return by_episode[int(which)]
+    numbers = ", ".join(map(str, sorted(by_episode)))
+    raise UsageError(
+        f"There is no checkpoint {which}. Choose last, best, or one of these episodes: {numbers}."
+    )
+
+
+def _mid_training(policies: Sequence[Kept]) -> Kept:
+    """The last policy before the recent return first got halfway from its lowest to its highest."""
+    scored = [(kept.recent_return, kept) for kept in policies if kept.recent_return is not None]
+    if not scored:
+        return policies[0]
+    halfway = (min(score for score, _ in scored) + max(score for score, _ in scored)) / 2
+    first_past = next(index for index, (score, _) in enumerate(scored) if score >= halfway)
+    return scored[max(first_past - 1, 0)][1]
+
+
+def restore(saved: Sequence[Saved], env: EnvFacts, threads: Threads) -> Policy:
+    """A population on the CPU, with a row for each saved policy."""
+    settings = [one.run.settings for one in saved]
+    policy = Policy(settings, env.observation_shape, env.actions, torch.device("cpu"), threads)
+    (needed,) = rows_of(policy.state(), np.array([0]))
+    for one in saved:
+        check_fit(one.run.path, one.kept.tensors, needed)
+    policy.load_state(
+        {
+            name: torch.from_numpy(np.stack([one.kept.tensors[name] for one in saved]))
+            for name in needed
+        }
+    )
+    return policy

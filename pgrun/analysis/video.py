@@ -1,0 +1,62 @@
+"""Record an episode as a GIF or MP4."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pgrun.analysis.saved import Saved, restore
+from pgrun.compiled.threads import Threads
+from pgrun.envs.catalogue import explain_dependency, inspect_env
+from pgrun.errors import UsageError, missing_extra
+from pgrun.randomness import TESTING
+from pgrun.rollout.batches import schedule
+from pgrun.rollout.gym_player import GymPlayer
+from pgrun.store.files import writing
+from pgrun.text import shown_path
+
+
+def record(saved: Saved, greedy: bool, path: Path) -> None:
+    """The evaluation's first episode."""
+    if path.suffix not in (".gif", ".mp4"):
+        raise UsageError(f"--video {path.name} must end in .gif or .mp4.")
+    try:
+        import imageio.v2 as imageio
+    except ModuleNotFoundError:
+        raise missing_extra("--video", "video") from None
+    for variable in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        os.environ.setdefault(variable, "dummy")  # frames need neither a window nor sound
+    settings = saved.run.settings
+    env = inspect_env(settings.env)
+    player = GymPlayer(
+        restore([saved], env, Threads()), env, settings.env, greedy, render_mode="rgb_array"
+    )
+    writer: Any = None
+
+    def add_frame(game: gym.Env[Any, Any]) -> None:
+        nonlocal writer
+        if not isinstance(frame := game.render(), np.ndarray):
+            raise UsageError(
+                f"{settings.env.id} draws no pictures: it has no rgb_array render mode."
+            )
+        if writer is None:
+            rate = game.metadata.get("render_fps") or 30
+            pace: Any = (
+                {"fps": rate, "macro_block_size": 2}
+                if path.suffix == ".mp4"
+                else {"duration": 1000 / rate, "loop": 0}
+            )
+            with writing(path):
+                writer = stack.enter_context(imageio.get_writer(path, **pace))
+        writer.append_data(frame)
+
+    player.after_each_step = add_frame
+    with contextlib.ExitStack() as stack, contextlib.closing(player):
+        try:
+            player.play(schedule(np.array([settings.seed]), np.array([0]), np.array([1])), TESTING)
+        except gym.error.DependencyNotInstalled as error:
+            raise explain_dependency(error) from None
+    print(f"Recorded {shown_path(path)}")
