@@ -60,8 +60,7 @@ class Episodes:
     @cached_property
     def batch_size(self) -> Tensor:
         """[steps]: N, the number of episodes in the batch of this step's run."""
-        counts = self.episodes_by_run.lengths.astype(np.float32)
-        return torch.as_tensor(counts.repeat(self.by_run.lengths), device=self.device)
+        return self.by_run.spread_from_host(self.episodes_by_run.lengths)
 
     def run_and_time(self, width: int) -> Tensor:
         """[steps]: each step's place in a flattened table of [runs, width] that is indexed by t."""

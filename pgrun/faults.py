@@ -10,13 +10,9 @@ from pgrun.episodes import Episodes
 def find_faults(batch: Episodes, gradient_norms: np.ndarray, earlier: np.ndarray) -> dict[int, str]:
     """Each broken run's row and message. `earlier` is each run's count of earlier episodes."""
     played = batch.episodes_by_run.lengths > 0
-    sums = (
-        gradient_norms[played],
-        batch.episode_returns,
-        batch.final_observations,
-        batch.observations,
-    )
-    if math.isfinite(sum(float(values.sum()) for values in sums)):
+    on_host = (gradient_norms[played], batch.episode_returns, batch.final_observations.ravel())
+    seen = batch.observations.numpy() if batch.observations.is_cpu else batch.observations
+    if math.isfinite(np.add.reduce(np.concatenate(on_host)) + float(seen.sum())):
         return {}
     faults = {
         run: _diagnose(batch, run, gradient_norms[run], earlier[run])

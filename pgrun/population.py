@@ -12,7 +12,7 @@ from pgrun.envs.catalogue import inspect_env
 from pgrun.episodes import Episodes
 from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.gradient import Estimator
-from pgrun.optimiser import OPTIMISERS, clipped, norms
+from pgrun.optimiser import OPTIMISERS, clipped
 from pgrun.policy.policy import Policy
 from pgrun.processes import Cores
 from pgrun.randomness import EVALUATION, TRAINING
@@ -54,7 +54,7 @@ class Population(Composite):
 
     def descend(self, gradient: Tensor, rates: np.ndarray) -> None:
         if self.settings.clip_grad_norm:
-            gradient = clipped(gradient, norms(gradient), self._clip)
+            gradient = clipped(gradient, self._clip)
         self.optimiser.step(gradient, rates)
 
     def evaluate_where_due(self, batch: Episodes) -> np.ndarray:

@@ -107,8 +107,9 @@ class Recorder:
         self._kept.consider_best(self.active, batch.episodes_by_run.lengths)
 
     def record(self, batch: Episodes, metrics: Mapping[str, np.ndarray]) -> None:
-        owners = np.where(self.active[batch.run], batch.run, -1)
-        self._episode_rows.append((owners, batch.episode_returns, batch.lengths))
+        self._episode_rows.append(
+            (batch.run, self.active[batch.run], batch.episode_returns, batch.lengths)
+        )
         self._update_rows.append((self.active, self._tally.counts.copy(), metrics))
 
     def _summary(self, row: int, status: str, error: str | None = None) -> Summary:
@@ -161,7 +162,10 @@ class Recorder:
         self._flushed = time.perf_counter()
 
     def _write_logs(self) -> None:
-        owners, returns, lengths = map(np.concatenate, zip(*self._episode_rows, strict=True))
+        owners, is_sound, returns, lengths = map(
+            np.concatenate, zip(*self._episode_rows, strict=True)
+        )
+        owners[~is_sound] = -1  # the batch that made a run fail is not logged
         order = np.argsort(owners, kind="stable")
         bounds = np.searchsorted(owners[order], np.arange(len(self._runs) + 1))
         actives, counts, metrics = zip(*self._update_rows, strict=True)

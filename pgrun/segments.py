@@ -4,6 +4,7 @@ Episodes differ in length, so a batch is stored end to end, without padding. On 
 is summed in order and on its own, so a run's numbers never depend on which runs are beside it.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -23,9 +24,9 @@ class Segments:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @cached_property
+    @property
     def longest(self) -> int:
-        return int(self.lengths.max())
+        return int(self.lengths[self.lengths.argmax()])
 
     @cached_property
     def index(self) -> Tensor:
@@ -53,6 +54,13 @@ class Segments:
         """Give each element its segment's value: [segments, ...] to [elements, ...]."""
         return per_segment.index_select(0, self.index)
 
+    def spread_from_host(self, per_segment: np.ndarray) -> Tensor:
+        """The same for a NumPy vector, in float32."""
+        values = per_segment.astype(np.float32)
+        if self.device.type == "cpu":
+            return torch.from_numpy(values.repeat(self.lengths))
+        return self.spread(torch.as_tensor(values, device=self.device))
+
     def mean(self, values: Tensor) -> Tensor:
         """[elements, ...] to [segments, ...], in float64 and without gradient. Empty gives 0."""
         table = values.detach().reshape(len(values), -1)
@@ -68,17 +76,30 @@ class Segments:
         )
         return sums / self._device_lengths.clamp(min=1)[:, None]
 
-    def discounted_sum(self, values: Tensor, discounts: Tensor) -> Tensor:
+    def moments(self, columns: Sequence[Tensor]) -> np.ndarray:
+        """[2, columns, segments]: the mean and the mean square of float32 [elements] columns."""
+        if not columns[0].is_cpu:
+            return self.plain_moments(columns)
+        out = np.empty((2, len(columns), len(self)))
+        kernels.moments(tuple(column.numpy() for column in columns), self.bounds, out)
+        return out
+
+    def plain_moments(self, columns: Sequence[Tensor]) -> np.ndarray:
+        table = torch.stack(list(columns), dim=1).double()
+        means = self.plain_mean(torch.cat([table, table.square()], dim=1))
+        return means.T.reshape(2, len(columns), len(self)).cpu().numpy()
+
+    def discounted_sum(self, values: Tensor, discounts: np.ndarray) -> Tensor:
         """y[t] = values[t] + discount * y[t + 1] within each segment, with a discount for each."""
         if values.is_cpu:
-            sums = np.empty(len(values), np.float32)
-            kernels.discounted_sums(values.numpy(), self.bounds, discounts.numpy(), sums)
+            sums = np.empty(values.shape, np.float32)
+            kernels.discounted_sums(values.numpy(), self.bounds, discounts, sums)
             return torch.from_numpy(sums)
         return self.plain_discounted_sum(values, discounts)
 
-    def plain_discounted_sum(self, values: Tensor, discounts: Tensor) -> Tensor:
+    def plain_discounted_sum(self, values: Tensor, discounts: np.ndarray) -> Tensor:
         """The same by doubling: after pass k, each sum looks 2^k steps ahead."""
-        sums, carried = values.double(), self.spread(discounts)
+        sums, carried = values.double(), self.spread(torch.as_tensor(discounts, device=self.device))
         carried[self.last] = 0
         for doubling in range((self.longest - 1).bit_length()):
             reach = -(2**doubling)

@@ -1,55 +1,73 @@
 """How far each run of a population has come."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from pgrun.compiled.jit import cpu_kernel
 from pgrun.config import BUDGETS, RECENT_EPISODES, Settings
 from pgrun.episodes import Episodes
 from pgrun.state import State
 
 
 class Tally:
-    """Every array is [runs]."""
+    """Every public array is [runs], and changes in place."""
 
     def __init__(self, runs: Sequence[Settings]) -> None:
-        self._budgets = np.array(
-            [[getattr(run, kind) or np.inf for run in runs] for kind in BUDGETS]
-        )
-        self._stop_at = np.array([np.inf if run.stop_at is None else run.stop_at for run in runs])
         self.counts = np.zeros((len(BUDGETS), len(runs)), np.int64)
         self.episodes, self.steps, self.updates = self.counts
         self._recent = np.zeros((len(runs), RECENT_EPISODES))
-        self._refresh()
+        self.recent_return, self.budget_used = np.zeros((2, len(runs)))
+        self.done = np.zeros(len(runs), bool)
+        budgets = [[getattr(run, kind) or np.inf for run in runs] for kind in BUDGETS]
+        goals = [np.inf if run.stop_at is None else run.stop_at for run in runs]
+        self._count = functools.partial(
+            _count, np.array(budgets, float), np.array(goals), self.counts, self._recent,
+            self.recent_return, self.budget_used, self.done,
+        )  # fmt: skip
 
     def add(self, batch: Episodes) -> None:
-        runs = batch.episodes_by_run
-        numbers = np.arange(len(batch.run)) + (self.episodes - runs.bounds[:-1])[batch.run]
-        self.episodes += runs.lengths
-        self.steps += batch.by_run.lengths
-        self.updates += runs.lengths > 0
-        kept = (
-            numbers >= self.episodes[batch.run] - RECENT_EPISODES
-            if runs.longest > RECENT_EPISODES
-            else ...
-        )
-        self._recent[batch.run[kept], numbers[kept] % RECENT_EPISODES] = batch.episode_returns[kept]
-        self._refresh()
-
-    def _refresh(self) -> None:
-        self.recent_return = self._recent.sum(1) / np.minimum(
-            np.maximum(self.episodes, 1), RECENT_EPISODES
-        )
-        self.has_full_window = self.episodes >= RECENT_EPISODES
-        self.budget_used = (self.counts / self._budgets).max(0)
-        self.done = (self.budget_used >= 1) | (
-            self.has_full_window & (self.recent_return >= self._stop_at)
-        )
+        self._count(batch.run, batch.lengths, batch.episode_returns)
 
     def state(self) -> State:
         return {"counts": torch.from_numpy(self.counts.T), "recent": torch.from_numpy(self._recent)}
 
     def load_state(self, state: State) -> None:
         self.counts[:], self._recent[:] = state["counts"].numpy().T, state["recent"].numpy()
-        self._refresh()
+        self._count(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+
+
+@cpu_kernel
+def _count(
+    budgets: np.ndarray,
+    goals: np.ndarray,
+    counts: np.ndarray,
+    recent: np.ndarray,
+    recent_return: np.ndarray,
+    budget_used: np.ndarray,
+    done: np.ndarray,
+    owners: np.ndarray,
+    lengths: np.ndarray,
+    returns: np.ndarray,
+) -> None:
+    episodes, steps, updates = counts[0], counts[1], counts[2]
+    for index, run in enumerate(owners):
+        recent[run, episodes[run] % RECENT_EPISODES] = returns[index]
+        episodes[run] += 1
+        steps[run] += lengths[index]
+        updates[run] += index == 0 or run != owners[index - 1]
+    for run in range(len(done)):
+        total, used = 0.0, 0.0
+        for value in recent[run]:
+            total += value
+        for kind in range(len(counts)):
+            used = max(used, counts[kind, run] / budgets[kind, run])
+        recent_return[run], budget_used[run] = (
+            total / min(max(episodes[run], 1), RECENT_EPISODES),
+            used,
+        )
+        done[run] = used >= 1 or (
+            episodes[run] >= RECENT_EPISODES and recent_return[run] >= goals[run]
+        )

@@ -30,6 +30,9 @@ def run_and_exit() -> NoReturn:
         os.environ.setdefault(variable, "1")
     # Imports create a million objects that all live on. Looking through them is time lost.
     gc.set_threshold(1_000_000)
+    # Once glibc has freed a block this large, it keeps smaller ones instead of returning them to
+    # the system, which would hand each update fresh pages to fault in.
+    bytes(30 << 20)
     status = main(sys.argv[1:])
     # Taking torch and Numba apart object by object would add a third of a second.
     atexit._run_exitfuncs()

@@ -22,6 +22,20 @@ def means(table: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
 
 
 @cpu_kernel
+def moments(columns: tuple[np.ndarray, ...], bounds: np.ndarray, out: np.ndarray) -> None:
+    for index in range(len(columns)):
+        column = columns[index]
+        for segment in range(len(bounds) - 1):
+            total, squares = 0.0, 0.0
+            for element in range(np.uint64(bounds[segment]), np.uint64(bounds[segment + 1])):
+                value = np.float64(column[element])
+                total += value
+                squares += value * value
+            count = max(bounds[segment + 1] - bounds[segment], 1)
+            out[0, index, segment], out[1, index, segment] = total / count, squares / count
+
+
+@cpu_kernel
 def discounted_sums(
     values: np.ndarray, bounds: np.ndarray, discounts: np.ndarray, sums: np.ndarray
 ) -> None:

@@ -16,17 +16,19 @@ class Threads:
         self.count = count
         self._pool = ThreadPoolExecutor(max(count - 1, 1))
 
-    def share(self, job: Callable[[int, int], Result], items: int, work: float) -> list[Result]:
-        """Call `job(first, stop)` on consecutive ranges that together cover `items`.
+    def share(
+        self, job: Callable[[int, int, int], Result], items: int, work: float
+    ) -> list[Result]:
+        """Call `job(thread, first, stop)` on consecutive ranges that together cover `items`.
 
         `work` estimates the whole in multiply-adds; a small job stays on the calling thread.
         """
         parts = min(self.count, items, int(work // _WORTH_A_THREAD))
         if parts <= 1:
-            return [job(0, items)]
-        own, *others = pairwise(items * part // parts for part in range(parts + 1))
-        futures = [self._pool.submit(job, *bounds) for bounds in others]
-        return [job(*own), *(future.result() for future in futures)]
+            return [job(0, 0, items)]
+        own, *others = enumerate(pairwise(items * part // parts for part in range(parts + 1)))
+        futures = [self._pool.submit(job, thread, *bounds) for thread, bounds in others]
+        return [job(0, *own[1]), *(future.result() for future in futures)]
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -10,7 +10,6 @@ from pgrun.episodes import Episodes
 from pgrun.estimator.baselines import make_baseline
 from pgrun.estimator.baselines.base import Context, Metrics
 from pgrun.estimator.objective import surrogate_terms
-from pgrun.estimator.returns import per_step
 from pgrun.estimator.steps import ScoredSteps, steps_of
 from pgrun.estimator.weights import step_weights
 from pgrun.plugins import UserObject
@@ -39,6 +38,7 @@ class Estimator(Composite):
         self._gamma = np.array([run.gamma for run in context.runs])
         bonuses = np.array([run.entropy_bonus for run in context.runs])
         self._entropy_bonus = bonuses if bonuses.any() else None
+        self._trains_entropy = bool(bonuses.any() or shared.loss.target)
         self.baseline = make_baseline(context)
         self.parts = {"baseline": self.baseline}
         self._extra_loss = None
@@ -59,16 +59,18 @@ class Estimator(Composite):
     ) -> Estimate:
         """Runs share no parameters, so one backward pass over the summed losses serves them all."""
         parameters = policy.parameters.values.detach().requires_grad_()
-        scores = policy.score(parameters, episodes, just_acted)
+        scores = policy.score(parameters, episodes, just_acted, self._trains_entropy)
         bonus = None
         if self._entropy_bonus is not None:
-            bonus = per_step(episodes, self._entropy_bonus) * scores.entropy
+            bonus = episodes.by_run.spread_from_host(self._entropy_bonus) * scores.entropy
         terms = surrogate_terms(scores.log_probs, weights, episodes.batch_size, bonus)
         loss, extra = terms.sum(), None
         if self._extra_loss:
             steps = ScoredSteps(
                 **vars(steps_of(episodes)),
-                **vars(scores),
+                log_probs=scores.log_probs,
+                entropy=scores.entropy,
+                outputs=scores.outputs[:, : len(weights)].T,
                 weights=weights,
                 parameters=policy.parameters.compact(parameters)[0],
             )
@@ -81,9 +83,8 @@ class Estimator(Composite):
 def describe(episodes: Episodes, weighing: Weighing, estimate: Estimate) -> Metrics:
     """The metrics of docs/metrics.md that the estimator supplies."""
     runs = episodes.by_run
-    squares = weighing.returns.square(), weighing.advantages.square()
-    columns = torch.stack([estimate.terms, estimate.entropy, *squares], dim=1)
-    loss, entropy, before, after = runs.mean(columns).cpu().numpy().T
+    columns = estimate.terms, estimate.entropy, weighing.returns, weighing.advantages
+    (loss, entropy, _, _), (_, _, before, after) = runs.moments(columns)
     metrics = {
         "loss": loss * runs.lengths + (estimate.extra_loss or 0.0),
         "entropy": entropy,

@@ -24,7 +24,7 @@ def lambda_return(
     G − V is the generalised advantage estimate (Schulman et al., 2016). At λ = 1, with final values
     of 0, G is exactly the reward to go.
     """
-    future = values.roll(-1) * per_step(episodes, gamma * (1 - gae_lambda))
+    future = values.roll(-1) * episodes.by_run.spread_from_host(gamma * (1 - gae_lambda))
     discounts = torch.as_tensor(gamma[episodes.run], dtype=torch.float32, device=episodes.device)
     future[episodes.by_episode.last] = discounts * final_values
     return _discounted_sum(episodes, episodes.rewards + future, gamma * gae_lambda)
@@ -38,12 +38,5 @@ def discount_since_start(episodes: Episodes, gamma: np.ndarray) -> Tensor:
     return table.take(episodes.run_and_time(table.shape[1]))
 
 
-def per_step(episodes: Episodes, per_run: np.ndarray) -> Tensor:
-    return episodes.by_run.spread(
-        torch.as_tensor(per_run, dtype=torch.float32, device=episodes.device)
-    )
-
-
 def _discounted_sum(episodes: Episodes, rewards: Tensor, discount: np.ndarray) -> Tensor:
-    discounts = torch.as_tensor(discount[episodes.run], device=episodes.device)
-    return episodes.by_episode.discounted_sum(rewards, discounts)
+    return episodes.by_episode.discounted_sum(rewards, discount[episodes.run])

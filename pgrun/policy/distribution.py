@@ -4,9 +4,9 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from pgrun.actions import Actions
+from pgrun.policy.steps_last import steps_last
 
 # A forbidden option's logit: finite, so that its probability of 0 times its log is 0 and not NaN.
 FORBIDDEN = -1e30
@@ -14,43 +14,48 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 def score(
-    space: Actions, outputs: Tensor, log_std: Tensor | None, actions: Tensor, allowed: Tensor
+    space: Actions,
+    outputs: Tensor,
+    log_std: Tensor | None,
+    actions: Tensor,
+    allowed: Tensor,
+    trains_entropy: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Each step's log π(a | s) and entropy. Every argument but `space` is [steps, ...].
+    """Each step's log π(a | s) and entropy. `outputs` is steps-last, and the rest [steps, ...].
 
     Reals are scored as drawn, before they are mapped to the environment's bounds.
     """
-    steps = len(outputs)
-    outputs, actions = _steps_last(outputs), _steps_last(actions)
-    log_probs, entropies = [], []
+    steps, actions = actions.shape[0], steps_last(actions)
+    log_probs, negative_entropies = [], []
 
-    start, masks = 0, _steps_last(allowed) if allowed.shape[1] else None
+    start, masks = 0, steps_last(allowed) if allowed.shape[1] else None
     for choice, options in enumerate(space.options.tolist()):
-        logits = outputs if options == space.outputs else outputs[start : start + options]
+        logits = _rows(outputs, start, start + options)
         if masks is not None:
             logits = logits.where(masks[start : start + options], FORBIDDEN)
         log_p = logits.log_softmax(0)
-        log_probs.append(log_p.gather(0, actions[choice : choice + 1].long()))
-        entropies.append(-(log_p.exp() * log_p))
+        log_probs.append(log_p.gather(0, _rows(actions, choice, choice + 1).long()))
+        log_p = log_p if trains_entropy else log_p.detach()
+        negative_entropies.append(log_p.exp() * log_p)
         start += options
 
     if log_std is not None:
-        log_std = _steps_last(log_std)
-        noise = (actions[len(space.options) :] - outputs[start:]) * (-log_std).exp()
+        log_std = steps_last(log_std)
+        means, draws = _rows(outputs, start, space.outputs), actions[len(space.options) :]
+        noise = (draws - means) * (-log_std).exp()
         log_probs.append(-0.5 * noise * noise - log_std - _HALF_LOG_TWO_PI)
-        entropies.append(log_std + (0.5 + _HALF_LOG_TWO_PI))
+        negative_entropies.append(-(0.5 + _HALF_LOG_TWO_PI) - log_std)
 
-    return _summed(log_probs)[:steps], _summed(entropies)[:steps]
-
-
-def _steps_last(values: Tensor) -> Tensor:
-    """Transpose, and pad the steps to whole SIMD vectors.
-
-    torch is many times faster along a long last axis. It rounds leftover elements differently from
-    those in whole vectors, so without the padding a run's last bits would depend on its neighbours.
-    """
-    return pad(values.T, (0, 64 - len(values) % 64))
+    return _summed(log_probs, steps), -_summed(negative_entropies, steps)
 
 
-def _summed(parts: list[Tensor]) -> Tensor:
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).sum(0)
+# Each torch call costs as much as 50 steps' arithmetic, so these two skip the ones that do nothing.
+
+
+def _rows(table: Tensor, start: int, stop: int) -> Tensor:
+    return table if stop - start == table.shape[0] else table[start:stop]
+
+
+def _summed(parts: list[Tensor], steps: int) -> Tensor:
+    table = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return (table.view(-1) if table.shape[0] == 1 else table.sum(0))[:steps]

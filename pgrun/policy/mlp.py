@@ -14,6 +14,7 @@ from pgrun.compiled.matmul import RELU, TANH
 from pgrun.compiled.threads import Threads
 from pgrun.policy import mlp_kernels
 from pgrun.policy.mlp_kernels import BIASES, WEIGHTS
+from pgrun.policy.steps_last import steps_last
 from pgrun.segments import Segments
 
 _ACTIVATIONS = {"relu": (RELU, nn.ReLU), "tanh": (TANH, nn.Tanh)}
@@ -30,6 +31,10 @@ def _padded(width: int) -> int:
     return width if width % 256 else width + LANES
 
 
+def _aligned_zeros(size: int) -> np.ndarray:
+    return torch.zeros(size, dtype=torch.float32).numpy()  # torch aligns to cache lines
+
+
 class Mlp:
     """The network's shape, and its passes. Parameters are passed in, as [runs, size].
 
@@ -40,6 +45,7 @@ class Mlp:
         self.sizes = list(sizes)
         self.activation, self._activation_layer = _ACTIVATIONS[activation]
         self.threads = threads
+        self._workspaces: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._widths = [_padded(size) for size in sizes]
 
         self.layers = np.zeros((len(sizes), 5), np.int64)
@@ -81,18 +87,24 @@ class Mlp:
         return np.concatenate(layers)
 
     def scratch(self, rows: int) -> np.ndarray:
-        # From torch, which aligns it to cache lines.
-        return torch.zeros(rows * sum(self._widths), dtype=torch.float32).numpy()
+        return _aligned_zeros(rows * sum(self._widths))
+
+    def workspace(self, thread: int) -> tuple[np.ndarray, np.ndarray]:
+        """A thread's scratch for one block of steps, and its room for transposed weights."""
+        if thread not in self._workspaces:
+            block_rows = 32 if self.size < 8192 else 128
+            self._workspaces[thread] = self.scratch(block_rows), _aligned_zeros(self.size)
+        return self._workspaces[thread]
 
     def __call__(
         self, parameters: Tensor, inputs: Tensor, runs: Segments, known: Tensor | None = None
     ) -> Tensor:
-        """[steps, inputs] to [steps, outputs], each run's steps through its own parameters.
+        """[steps, inputs] to steps-last outputs, each run's steps through its own parameters.
 
         `known` gives the outputs if they were just computed, so that only the gradient costs time.
         """
         if parameters.is_cpu:
-            return _CompiledMlp.apply(parameters, _Pass(self, inputs, runs), known)
+            return _CompiledMlp.apply(parameters, _Pass(self, parameters, inputs, runs), known)
         return self.plain(parameters, inputs, runs)
 
     def plain(self, parameters: Tensor, inputs: Tensor, runs: Segments) -> Tensor:
@@ -102,7 +114,7 @@ class Mlp:
             if layer:
                 values = torch.relu(values) if self.activation == RELU else torch.tanh(values)
             values = torch.baddbmm(biases[:, None], values, weights.mT)
-        return runs.unpad(values)
+        return steps_last(runs.unpad(values))
 
     def as_module(self, compact_parameters: Tensor) -> nn.Module:
         """One run's network as ordinary torch layers."""
@@ -120,11 +132,12 @@ class Mlp:
 class _Pass:
     """One batch's trip through the kernels."""
 
-    def __init__(self, mlp: Mlp, inputs: Tensor, runs: Segments) -> None:
-        self._mlp, self._inputs, self._runs = mlp, inputs.contiguous().numpy(), len(runs)
-        self._work = len(inputs) * mlp.size
-        self._block_rows = 32 if mlp.size < 8192 else 128
-        self._chunks = np.array((np.arange(len(runs)), runs.bounds[:-1], runs.bounds[1:])).T.copy()
+    def __init__(self, mlp: Mlp, parameters: Tensor, inputs: Tensor, runs: Segments) -> None:
+        self._mlp, self._inputs = mlp, np.ascontiguousarray(inputs.numpy())
+        self._parameters = parameters.numpy(force=True)
+        self._work = len(self._inputs) * mlp.size
+        self._chunks = np.empty((len(runs), 3), np.int64)
+        self._chunks.T[:] = np.arange(len(runs)), runs.bounds[:-1], runs.bounds[1:]
         if runs.longest > _CHUNK_STEPS:
             self._chunks = np.array([
                 (run, start, min(start + _CHUNK_STEPS, stop))
@@ -132,49 +145,43 @@ class _Pass:
                 for start in range(first, max(stop, first + 1), _CHUNK_STEPS)
             ])  # fmt: skip
 
-    def _arguments(self, parameters: np.ndarray, first: int, stop: int) -> tuple[Any, ...]:
+    def forward(self) -> Tensor:
         mlp = self._mlp
-        scratch = mlp.scratch(self._block_rows)
-        return (
-            parameters,
-            mlp.layers,
-            mlp.activation,
-            self._chunks[first:stop],
-            self._inputs,
-            scratch,
-        )
+        outputs = np.empty((len(self._inputs), mlp.sizes[-1]), np.float32)
 
-    def forward(self, parameters: np.ndarray) -> Tensor:
-        outputs = np.empty((len(self._inputs), self._mlp.sizes[-1]), np.float32)
+        def job(thread: int, first: int, stop: int) -> None:
+            _forward_chunks(
+                self._parameters, mlp.layers, mlp.activation, self._chunks[first:stop],
+                self._inputs, mlp.workspace(thread)[0], outputs,
+            )  # fmt: skip
 
-        def job(first: int, stop: int) -> None:
-            _forward_chunks(*self._arguments(parameters, first, stop), outputs)
+        mlp.threads.share(job, len(self._chunks), self._work)
+        return steps_last(torch.from_numpy(outputs))
 
-        self._mlp.threads.share(job, len(self._chunks), self._work)
-        return torch.from_numpy(outputs)
-
-    def backward(self, parameters: np.ndarray, slopes: np.ndarray) -> Tensor:
-        gradients = torch.zeros(len(self._chunks), parameters.shape[1], dtype=torch.float32)
+    def backward(self, slopes: np.ndarray) -> Tensor:
+        mlp, (runs, size) = self._mlp, self._parameters.shape
+        gradients = torch.empty(len(self._chunks), size, dtype=torch.float32)
         rows = gradients.numpy()
 
-        def job(first: int, stop: int) -> None:
-            transposed = np.zeros(self._mlp.size, np.float32)
-            arguments = self._arguments(parameters, first, stop)
-            _backward_chunks(*arguments, slopes, transposed, rows[first:stop])
+        def job(thread: int, first: int, stop: int) -> None:
+            _backward_chunks(
+                self._parameters, mlp.layers, mlp.activation, self._chunks[first:stop],
+                self._inputs, *mlp.workspace(thread), slopes, rows[first:stop],
+            )  # fmt: skip
 
-        self._mlp.threads.share(job, len(self._chunks), 3 * self._work)
-        if len(self._chunks) == self._runs:
+        mlp.threads.share(job, len(self._chunks), 3 * self._work)
+        if len(self._chunks) == runs:
             return gradients
         owners = torch.from_numpy(self._chunks[:, 0])
-        return gradients.new_zeros(parameters.shape).index_add_(0, owners, gradients)
+        return gradients.new_zeros(runs, size).index_add_(0, owners, gradients)
 
 
 class _CompiledMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameters: Tensor, trip: _Pass, known: Tensor | None) -> Tensor:
-        ctx.trip, ctx.parameters = trip, parameters.detach().numpy()
-        return trip.forward(ctx.parameters) if known is None else known.detach()
+        ctx.trip = trip
+        return trip.forward() if known is None else known.detach()
 
     @staticmethod
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.trip.backward(ctx.parameters, slopes.contiguous().numpy()), None, None
+        return ctx.trip.backward(np.ascontiguousarray(slopes.numpy())), None, None

@@ -120,29 +120,32 @@ def backward_chunks(
     chunks: np.ndarray,
     inputs: np.ndarray,
     scratch: np.ndarray,
-    output_slopes: np.ndarray,
     transposed: np.ndarray,
+    output_slopes: np.ndarray,
     gradients: np.ndarray,
 ) -> None:
-    """Add each chunk's vector-Jacobian product to its row of `gradients`.
+    """Write each chunk's vector-Jacobian product with `output_slopes` [outputs, steps] to its row.
 
     Hidden values are recomputed block by block, which is faster than fetching them from memory.
     """
     stride, last = row_length(layers), len(layers) - 2
-    block, units = len(scratch) // stride, output_slopes.shape[1]
+    block, units = len(scratch) // stride, len(output_slopes)
     for chunk in range(len(chunks)):
         own, gradient = parameters[chunks[chunk, 0]], gradients[chunk]
+        for index in range(len(gradient)):
+            gradient[index] = 0
         _transpose_weights(own, layers, transposed)
         for start in range(chunks[chunk, 1], chunks[chunk, 2], block):
             rows = min(block, chunks[chunk, 2] - start)
             _load_inputs(inputs[start : start + rows], scratch, stride)
-            _load_inputs(output_slopes[start : start + rows], scratch[layers[-1, COLUMN] :], stride)
             _hidden_layers(own, layers, activation, scratch, rows)
 
             for unit in range(units):
                 total = gradient[layers[last, BIASES] + unit]
                 for row in range(rows):
-                    total += output_slopes[start + row, unit]
+                    slope = output_slopes[unit, np.uint64(start + row)]
+                    scratch[np.uint64(row * stride + layers[-1, COLUMN] + unit)] = slope
+                    total += slope
                 gradient[layers[last, BIASES] + unit] = total
 
             for layer in range(last, -1, -1):

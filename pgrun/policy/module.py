@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pgrun.errors import UsageError
+from pgrun.policy.steps_last import steps_last
 from pgrun.segments import Segments
 from pgrun.state import State
 
@@ -46,7 +47,7 @@ class ModuleNetwork:
             for (name, parameter), piece in zip(self._trained.items(), pieces, strict=True)
         }
         fixed = {name: value.to(inputs.device) for name, value in self._fixed().items()}
-        return torch.func.functional_call(self._module, named | fixed, inputs)
+        return steps_last(torch.func.functional_call(self._module, named | fixed, inputs))
 
     def as_module(self, compact_parameters: Tensor) -> nn.Module:
         module = copy.deepcopy(self._module)

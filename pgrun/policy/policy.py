@@ -20,6 +20,7 @@ from pgrun.policy.mlp import Mlp
 from pgrun.policy.module import ModuleNetwork
 from pgrun.policy.moments import RunningMoments, standardise
 from pgrun.policy.parameters import Parameters
+from pgrun.policy.steps_last import steps_last
 from pgrun.randomness import POLICY_WEIGHTS, derived_seed
 from pgrun.state import Composite, State, Stateful
 
@@ -28,7 +29,7 @@ from pgrun.state import Composite, State, Stateful
 class Scores:
     log_probs: Tensor  # [steps]
     entropy: Tensor  # [steps]
-    outputs: Tensor  # [steps, outputs]
+    outputs: Tensor  # steps-last
 
 
 class Policy(Composite):
@@ -97,16 +98,18 @@ class Policy(Composite):
         if self.normalises:
             self.normaliser.update(raw.observations, raw.by_run)
 
-    def score(self, parameters: Tensor, episodes: Episodes, just_acted: bool) -> Scores:
+    def score(
+        self, parameters: Tensor, episodes: Episodes, just_acted: bool, trains_entropy: bool
+    ) -> Scores:
         """Score the actions taken, differentiably in `parameters`.
 
         `just_acted` says that these parameters chose them, so the network's outputs are known.
         """
-        runs, known = episodes.by_run, episodes.outputs if just_acted else None
+        runs, known = episodes.by_run, steps_last(episodes.outputs) if just_acted else None
         outputs = self.network(parameters, episodes.observations, runs, known)
         log_std = runs.spread(parameters[:, self.log_std_columns]) if self.actions.reals else None
         log_probs, entropy = distribution.score(
-            self.actions, outputs, log_std, episodes.actions, episodes.allowed
+            self.actions, outputs, log_std, episodes.actions, episodes.allowed, trains_entropy
         )
         return Scores(log_probs, entropy, outputs)
 

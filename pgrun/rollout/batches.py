@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pgrun.compiled.jit import cpu_kernel
 from pgrun.config import Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.episodes import Episodes
 from pgrun.policy.policy import Policy
 from pgrun.processes import Cores
-from pgrun.rollout.acting import NUMBER, START
+from pgrun.rollout.acting import NUMBER, RUN, SEED, START
 from pgrun.rollout.base import Rollout
 from pgrun.rollout.compiled import CompiledRollout
 from pgrun.rollout.gym_player import GymPlayer
@@ -38,11 +39,28 @@ def schedule(
     seeds: np.ndarray, first: np.ndarray, counts: np.ndarray, starts: np.ndarray | None = None
 ) -> np.ndarray:
     """`counts` consecutive episodes for each run from number `first`, sharing `starts` if given."""
-    per_run = (np.arange(len(seeds)), seeds, first + counts - counts.cumsum(), first)
-    rows = np.array(per_run).T.repeat(counts, axis=0)
-    rows[:, NUMBER] += np.arange(len(rows))
-    rows[:, START] = rows[:, NUMBER] if starts is None else starts.repeat(counts)
-    return np.ascontiguousarray(rows)
+    rows = np.empty((sum(counts.tolist()), 4), np.int64)
+    _fill_schedule(
+        seeds, first, counts, first if starts is None else starts, starts is not None, rows
+    )
+    return rows
+
+
+@cpu_kernel
+def _fill_schedule(
+    seeds: np.ndarray,
+    first: np.ndarray,
+    counts: np.ndarray,
+    starts: np.ndarray,
+    shared: bool,
+    rows: np.ndarray,
+) -> None:
+    row = 0
+    for run in range(len(seeds)):
+        for number in range(first[run], first[run] + counts[run]):
+            rows[row, RUN], rows[row, SEED], rows[row, NUMBER] = run, seeds[run], number
+            rows[row, START] = starts[run] if shared else number
+            row += 1
 
 
 class Batches:

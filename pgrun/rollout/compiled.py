@@ -58,7 +58,9 @@ class CompiledRollout(Rollout):
         assert env.dynamics and isinstance(policy.network, Mlp)
         self._mlp = policy.network
         self._kernel = cpu_kernel(_play_range, **bindings(env.dynamics))
-        self._idle: list[tuple[tuple[Any, ...], np.ndarray]] = []  # each thread's log and scratch
+        threads = range(self._mlp.threads.count)
+        self._logs = [self._new_log(0) for _ in threads]
+        self._scratches = [self._mlp.scratch(_LOCKSTEP_EPISODES) for _ in threads]
         self._mean_length = float(min(env.max_episode_steps, 100))
 
     def _new_log(self, rows: int) -> tuple[Any, ...]:
@@ -67,32 +69,29 @@ class CompiledRollout(Rollout):
     def play(self, schedule: np.ndarray, purpose: int) -> Episodes:
         task = (schedule, purpose, self.env.max_episode_steps)
         network, books = self.network(torch.Tensor.numpy), self.books(len(schedule))
-        expected_steps = self._mean_length * len(schedule)
-        threads = self._mlp.threads
-        while len(self._idle) < threads.count:
-            self._idle.append((self._new_log(0), self._mlp.scratch(_LOCKSTEP_EPISODES)))
 
-        def job(first: int, stop: int) -> tuple[tuple[Any, ...], np.ndarray]:
-            log, scratch = self._idle.pop()
-            if len(log[1]) < 2 * self._mean_length * (stop - first):
-                log = self._new_log(int(4 * self._mean_length * (stop - first)))
+        def job(thread: int, first: int, stop: int) -> tuple[Any, ...]:
+            log, scratch = self._logs[thread], self._scratches[thread]
+            rows = int(2 * self._mean_length * (stop - first))
             while True:
+                if len(log[1]) < rows:
+                    log = self._logs[thread] = self._new_log(2 * rows)
                 log[0][0] = 0
                 self._kernel(first, stop, task, network, self.space, books, log, scratch)
                 if log[0][0] <= len(log[1]):
-                    return log, scratch
-                log = self._new_log(4 * len(log[1]))  # replaying gives the same episodes
+                    return log
+                rows = 2 * len(log[1])  # it filled up; replaying gives the same episodes
 
-        used = threads.share(job, len(schedule), expected_steps * (self._mlp.size + _STEP_COST))
+        work = self._mean_length * len(schedule) * (self._mlp.size + _STEP_COST)
+        logs = self._mlp.threads.share(job, len(schedule), work)
         ends = books[0].cumsum()
-        steps = self.step_arrays(int(ends[-1]))
-        for log, _ in used:
+        steps = self.step_arrays(total := int(ends[-1]))
+        for log in logs:
             _sort_steps(log, ends - books[0], steps)
-        self._idle += used
-        self._mean_length = ends[-1] / len(schedule)
+        self._mean_length = total / len(schedule)
         observations, actions, outputs, rewards = map(torch.from_numpy, steps)
-        allowed = torch.empty(len(rewards), 0, dtype=torch.bool)
+        allowed = torch.from_numpy(np.empty((total, 0), bool))
         return Episodes(
             len(network[0]), observations, actions, outputs, allowed, rewards,
-            schedule[:, RUN], *books[:4],
+            schedule[:, RUN].copy(), *books[:4],
         )  # fmt: skip

@@ -93,7 +93,7 @@ class CudaRollout(Rollout):
         return Episodes(
             len(self.policy.parameters.values), observations, actions, outputs,
             self._empty((steps, 0), np.bool_), rewards,
-            schedule[:, RUN], *(book.cpu().numpy() for book in books[:4]),
+            schedule[:, RUN].copy(), *(book.cpu().numpy() for book in books[:4]),
         )  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from pgrun.optimiser import Adam
 from pgrun.policy.mlp import Mlp
 from pgrun.policy.moments import RunningMoments
 from pgrun.policy.parameters import Parameters
+from pgrun.policy.steps_last import steps_last
 from pgrun.randomness import CRITIC_WEIGHTS, derived_seed
 from pgrun.segments import Segments
 
@@ -58,7 +59,11 @@ class Value(Baseline):
         return self._latest[1:]
 
     def _in_reward_units(self, outputs: Tensor, runs: Segments) -> Tensor:
-        return (outputs / runs.spread(self._targets.scale) + runs.spread(self._targets.shift))[:, 0]
+        shift, scale = self._units(runs)
+        return outputs[0, : len(shift)] / scale + shift
+
+    def _units(self, runs: Segments) -> tuple[Tensor, Tensor]:
+        return runs.spread(self._targets.shift[:, 0]), runs.spread(self._targets.scale[:, 0])
 
     def estimate(self, episodes: Episodes, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
         values = self._in_reward_units(self._inputs_and_outputs(episodes)[1], episodes.by_run)
@@ -81,14 +86,13 @@ class Value(Baseline):
         runs, (inputs, outputs) = episodes.by_run, self._inputs_and_outputs(episodes)
         self._latest = None
         self._targets.update(returns[:, None], runs)
-        shift, scale = runs.spread(self._targets.shift), runs.spread(self._targets.scale)
-        targets = (returns[:, None] - shift) * scale
-        steps = torch.as_tensor(runs.lengths[:, None], device=runs.device).clamp(min=1)
+        shift, scale = self._units(runs)
+        targets = (returns - shift) * scale
+        steps = runs.spread_from_host(runs.lengths)
         for step in range(self._gradient_steps):
             parameters = self._parameters.values.detach().requires_grad_()
             outputs = self._mlp(parameters, inputs, runs, known=None if step else outputs)
-            (gradient,) = torch.autograd.grad(
-                (outputs * (outputs.detach() - targets)).sum(), parameters
-            )
-            self._optimiser.step(gradient / steps, self._rates)
+            errors = steps_last(((outputs.detach()[0, : len(steps)] - targets) / steps)[:, None])
+            (gradient,) = torch.autograd.grad((outputs * errors).sum(), parameters)
+            self._optimiser.step(gradient, self._rates)
         return {}
