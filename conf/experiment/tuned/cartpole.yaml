@@ -3,6 +3,8 @@ defaults:
   - /net: small
   - /baseline: value
 
-lr: 5.0e-3
+lr: 3.0e-3
+normalize_observations: true
+lr_decay: true
 episodes_per_update: 8
 episodes: 2000

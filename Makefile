@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+ARGS ?= env=cartpole gamma=0.98
+
+.DEFAULT_GOAL := help
+.PHONY: help run test lint bench board gpu
+
+help: ## List these targets
+	@awk -F':.*## ' '/^[a-z]+:.*## / {printf "  make %-7s %s\n", $$1, $$2}' Makefile
+
+run: $(VENV)/.installed ## Install, then train. Other settings: make run ARGS="num_seeds=8"
+	$(BIN)/pgrun $(ARGS)
+
+test: .venv-dev/.installed ## Install the test tools, then run the tests
+	.venv-dev/bin/pytest -n auto --maxprocesses 4
+
+lint: .venv-dev/.installed ## Check style and types
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+
+bench: $(VENV)/.box2d .venv-peers/.installed ## Time pgrun beside its peers (about 15 minutes)
+	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(ROWS)
+
+board: $(VENV)/.installed ## Open the curves in TensorBoard
+	$(BIN)/tensorboard --logdir outputs
+
+gpu: .venv-dev/.installed .venv-peers/.installed ## On an NVIDIA card: the GPU tests and benchmark
+	.venv-peers/bin/pip install 'jax[cuda13]'
+	.venv-dev/bin/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	.venv-dev/bin/pytest -m gpu
+	.venv-dev/bin/python benchmarks/speed.py --peers .venv-peers/bin/python gpu
+
+# Separate environments: Hydra imports every installed plugin at start-up, so the test tools would
+# slow each run, and the peers have pins of their own.
+define install
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt $(1)
+	touch $@
+endef
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(call install,--editable .)
+
+$(VENV)/.box2d: $(VENV)/.installed
+	$(call install,--editable '.[box2d]')
+
+.venv-dev/.installed: pyproject.toml constraints.txt
+	$(call install,--editable '.[dev]')
+
+.venv-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
+	$(call install,--requirement $<)

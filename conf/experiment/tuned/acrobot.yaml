@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - gym
+  - _self_
+
+lr: 5.0e-3
+steps: 1000000

@@ -1,0 +1,8 @@
+# @package _global_
+defaults:
+  - gym
+  - _self_
+
+gamma: 0.97
+episodes_per_update: 16
+steps: 3000000
