@@ -188,7 +188,9 @@ def _explain(message: str, tree: Mapping[str, Any]) -> str:
         if match[1].startswith("missing"):
             return f"The setting {key} is missing."
         return unknown_setting(key)
-    return f"{'.'.join(path)}={value} is not allowed: it must be {_describe(kind)}."
+    hint = suggest(str(value), kind.values) if isinstance(kind, schema.LiteralType) else ""
+    nearest = f" {hint}" if hint.endswith("?") else ""
+    return f"{'.'.join(path)}={value} is not allowed: it must be {_describe(kind)}.{nearest}"
 
 
 def unknown_setting(key: str) -> str:

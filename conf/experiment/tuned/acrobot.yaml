@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - gym
+  - tuned/gym
   - _self_
 
 lr: 5.0e-3

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - gym
+  - tuned/gym
   - _self_
 
 gamma: 0.97

@@ -1,0 +1,51 @@
+import pytest
+from hypothesis import settings
+
+import pgrun
+from pgrun.cli.main import main
+from pgrun.processes import torch_as_pgrun_needs
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def one_thread():
+    with torch_as_pgrun_needs():
+        yield
+
+
+@pytest.fixture
+def train():
+    """Train in this process from one line of arguments."""
+    return lambda line: pgrun.train(["plot=false", *line.split()])
+
+
+@pytest.fixture
+def command(capsys):
+    """Run a pgrun command in this process. Gives its status, output and error output."""
+
+    def run(line, *more):
+        capsys.readouterr()
+        status = main([*line.split(), *map(str, more)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(command):
+    """Run a command that must be refused in one line, and give that line."""
+
+    def run(line, *more):
+        status, _, errors = command(line, *more)
+        lines = [line for line in errors.splitlines() if not line.startswith("Compiling")]
+        assert status == 2 and len(lines) == 1, errors
+        return lines[0]
+
+    return run

@@ -1,0 +1,119 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from pgrun.cli.compose import Composer, own_hydra_state, settings_of, task_tree
+from pgrun.population import Population
+from pgrun.processes import Cores
+from pgrun.store.checkpoint import read_checkpoint
+
+ROOT = Path(__file__).parents[1]
+PGRUN = str(Path(sys.executable).with_name("pgrun"))
+CPU = torch.device("cpu")
+BASELINES = ["none", "mean", "leave_one_out", "running", "linear", "value"]
+
+
+@functools.cache
+def settings_for(line):
+    with own_hydra_state():
+        return settings_of(task_tree(Composer().compose(line.split())), line.split())
+
+
+def population_for(line, seeds=(0,), device=CPU):
+    return Population([replace(settings_for(line), seed=seed) for seed in seeds], device, Cores())
+
+
+def collect(population):
+    return population.collect(np.ones(len(population.tally.done), bool))
+
+
+def gradient_of(population, episodes, just_acted=True):
+    """g, the ascent direction, as [runs, parameters] in torch's order."""
+    policy, estimator = population.policy, population.estimator
+    estimate = estimator.differentiate(
+        policy, episodes, estimator.weigh(episodes).weights, just_acted
+    )
+    return -policy.parameters.compact(estimate.gradient).double()
+
+
+def set_parameters(population, values):
+    parameters = population.policy.parameters
+    rows = torch.as_tensor(values, dtype=torch.float32).expand(len(parameters.values), -1)
+    parameters.load_state({"parameters": rows})
+
+
+def environment(**extra):
+    """For a child process, which can then import the toys and the examples."""
+    path = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples"))
+    return os.environ | {"PYTHONPATH": path} | extra
+
+
+def shell(line, *more, env=None, **options):
+    """The installed command, in its own process."""
+    arguments = [PGRUN, *line.split(), *map(str, more)]
+    return subprocess.run(
+        arguments,
+        capture_output=True,
+        text=True,
+        env=environment(**env or {}),
+        timeout=300,
+        **options,
+    )
+
+
+def python(code, env=None):
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+        env=environment(**env or {}),
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def start(line, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(
+        [PGRUN, *line.split()], env=environment(), start_new_session=True, **pipes, **options
+    )
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def assert_same_run(first, second):
+    """Logs, weights and kept policies agree to the bit."""
+    for name in ("episodes.csv", "updates.csv"):
+        assert Path(first, name).read_bytes() == Path(second, name).read_bytes(), name
+    one, other = read_checkpoint(Path(first)), read_checkpoint(Path(second))
+    pairs = [(one.tensors, other.tensors), (one.kept["best"].tensors, other.kept["best"].tensors)]
+    for ours, theirs in pairs:
+        assert ours.keys() == theirs.keys()
+        for name in ours.keys() - {"estimator/baseline/table"}:  # as wide as the population needed
+            assert ours[name].tobytes() == theirs[name].tobytes(), name
+
+
+def board_scalars(folder, tag):
+    """(step, value) pairs, as TensorBoard's own loader reads them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)]

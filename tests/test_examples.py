@@ -1,0 +1,39 @@
+import torch
+
+import pgrun
+from pgrun.store.logs import read_table
+
+
+def test_catch_is_compiled_and_learned(train, capsys):
+    (run,) = train("env=gym env.id=catch:Catch-v0 steps=30000")
+    assert "compiled=true" in capsys.readouterr().out and run.final_return > 0.9
+
+
+def test_a_convolutional_network_learns_catch(train):
+    (run,) = train(
+        "env=gym env.id=catch:Catch-v0 net._target_=conv_net.ConvNet +net.channels=8 steps=25000"
+    )
+    assert run.final_return > 0.8
+    assert pgrun.load(run.directory, trust=True).network[1].features.out_channels == 8
+
+
+def test_rock_paper_scissors_ends_up_random(train):
+    (run,) = train(
+        "env=gym env.id=rock_paper_scissors:RockPaperScissors-v0 steps=40000 net=linear lr=0.05 init.bias=[2,0,0]"
+    )
+    network = pgrun.load(run.directory, trust=True).network
+    torch.testing.assert_close(
+        network(torch.ones(1, 1)).softmax(1)[0], torch.full((3,), 1 / 3), atol=0.06, rtol=0
+    )
+
+
+def test_a_users_baseline_and_loss_sweep_and_log(train):
+    runs = train(
+        "-m experiment=plain episodes=40 baseline._target_=ideas.TimeBaseline +baseline.lr=0.001,3 loss._target_=ideas.LogitPenalty num_seeds=2"
+    )
+    logs = [read_table(run.directory / "updates.csv") for run in runs]
+    assert logs[2]["train/baseline_fit"][-1] > logs[0]["train/baseline_fit"][-1] + 0.2
+    assert all(
+        (log["train/extra_loss"] > 0).all() and (log["train/baseline_error"] > 0).all()
+        for log in logs
+    )

@@ -1,0 +1,179 @@
+"""eval, load, export and variance."""
+
+import csv
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+import toys
+from helpers import python
+
+import pgrun
+from pgrun.analysis.variance import noise_of
+from pgrun.store.checkpoint import read_checkpoint
+
+
+def evaluation(folder):
+    return json.loads(Path(folder, "eval.json").read_text())
+
+
+def test_eval_plays_the_chosen_policy_on_fresh_episodes(train, command, refusal):
+    (run,) = train("episodes=400 output_dir=run")
+    assert command("eval run --episodes 30")[0] == 0
+    last = evaluation("run")
+    assert len(last["returns"]) == last["episodes"] == 30 and last["mean_return"] == pytest.approx(
+        np.mean(last["returns"])
+    )
+    assert last["interval"][0] <= last["mean_return"] <= last["interval"][1]
+    assert last["mean_return"] > 0.8 * run.final_return > 200
+    command("eval run --episodes 30 --checkpoint 0")
+    assert evaluation("run")["mean_return"] < 50
+    assert "0, 40, 80" in refusal("eval run --checkpoint 41")
+
+
+def test_eval_of_a_sweep_equals_each_run_alone(train, command, refusal):
+    train("-m episodes=16 net=small,linear num_seeds=3 output_dir=sweep")
+    assert command("eval sweep --episodes 60 --greedy")[0] == 0
+    assert len(list(Path("sweep").rglob("eval.json"))) == 6
+    together = evaluation("sweep/net_small/seed_2")
+    command("eval sweep/net_small/seed_2 --episodes 60 --greedy")
+    assert evaluation("sweep/net_small/seed_2") == together
+    assert "holds 6 runs" in refusal("export sweep --output p.pt2")
+
+
+def test_the_best_policy_survives_a_collapse(train, command):
+    runs = train("experiment=textbook lr=0.02 num_seeds=16 episodes=600")
+    peaks = [read_checkpoint(run.directory).kept["best"].recent_return for run in runs]
+    collapsed = max(zip(runs, peaks, strict=True), key=lambda pair: pair[1] - pair[0].final_return)[
+        0
+    ].directory
+    scores = []
+    for which in ("best", "last"):
+        command(f"eval --episodes 20 --checkpoint {which}", collapsed)
+        scores.append(evaluation(collapsed)["mean_return"])
+    assert scores[0] > 2 * scores[1]
+
+
+@pytest.mark.parametrize("suffix", ["gif", "mp4"])
+def test_video(train, command, suffix):
+    import imageio.v2 as imageio
+
+    train("episodes=8 output_dir=run")
+    assert command(f"eval run --episodes 1 --video film.{suffix}")[0] == 0
+    frames = imageio.mimread(f"film.{suffix}", memtest=False)
+    assert 0.7 * evaluation("run")["returns"][0] <= len(frames) <= evaluation("run")["returns"][0]
+    assert frames[0].shape[:2] == (400, 600)
+
+
+def test_named_code_is_imported_only_with_trust(train, command, refusal):
+    Path("stranger.py").write_text("import toys\nopen('ran', 'w').close()\n")
+    train("env=gym env.id=stranger:Cue-v0 net._target_=toys.NoisyNet updates=1 output_dir=run")
+    Path("ran").unlink()
+    del __import__("sys").modules["stranger"]
+    for line in ("eval run", "variance run", "export run --output p.pt2", "resume run updates=2"):
+        assert "'stranger', 'toys.NoisyNet'" in refusal(line)
+    with pytest.raises(pgrun.UsageError, match="trust"):
+        pgrun.load("run")
+    assert command("report run")[0] == 0 and not Path("ran").exists()
+    assert command("eval run --trust")[0] == 0 and Path("ran").exists()
+
+
+def test_a_loaded_policy_acts_as_training_did(train, command):
+    train(
+        "env=gym env.id=toys:Spy-v0 +env.kwargs.sees=nested +env.kwargs.does=box updates=5 output_dir=run"
+    )
+    toys.Spy.actions.clear()
+    toys.Spy.seeds.clear()
+    command("eval run --trust --greedy --episodes 1")
+    policy, env = pgrun.load("run", trust=True), toys.Spy("nested", "box")
+    played, (observation, _) = list(toys.Spy.actions), env.reset(seed=toys.Spy.seeds[0])
+    assert isinstance(policy, torch.nn.Module) and len(played) == 4
+    for expected in played:
+        np.testing.assert_allclose(
+            action := policy.act(observation, greedy=True), expected, atol=1e-5
+        )
+        observation = env.step(action)[0]
+
+
+def test_a_loaded_policy_samples_its_distribution_under_a_mask(train):
+    train(
+        "experiment=plain env=acrobot init.output_scale=0 init.bias=[1,0,5] lr=1e-12 updates=1 output_dir=run"
+    )
+    policy, observation = pgrun.load("run"), np.zeros(6)
+    torch.manual_seed(0)
+    actions = [
+        policy.act(observation, action_mask=np.array([1, 1, 0], np.int8)) for _ in range(2000)
+    ]
+    assert np.bincount(actions) / 2000 == pytest.approx([0.731, 0.269], abs=0.03)
+    assert policy.act(observation, greedy=True) == 2
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Taxi-v4 env.action_mask=true"])
+def test_an_export_acts_the_same_without_pgrun(train, command, env_id, suffix):
+    train(f"env=gym env.id={env_id} init.output_scale=9 updates=2 output_dir=run")
+    for name, flag in (("greedy", "--greedy"), ("sampling", "")):
+        assert command(f"export run --output {name}.{suffix} {flag}")[0] == 0
+    policy, env = pgrun.load("run"), gym.make(env_id.split()[0])
+    starts = [env.reset(seed=seed) for seed in range(20)]
+    inputs = {"observation": np.array([observation for observation, _ in starts])}
+    if "mask" in env_id:
+        inputs["action_mask"] = np.array([info["action_mask"] for _, info in starts], bool)
+    np.savez("inputs", **inputs)
+    run = {
+        "pt2": "import torch; act = lambda f: torch.export.load(f).module()(*map(torch.tensor, x.values()))",
+        "onnx": "import onnxruntime as o; act = lambda f: o.InferenceSession(f).run(None, x)[0]",
+    }[suffix]
+    code = (
+        f"import sys, numpy; sys.modules['pgrun'] = None; x = dict(numpy.load('inputs.npz')); {run}"
+    )
+    greedy, sampled = json.loads(
+        python(f"{code}; print([act(f + '.{suffix}').tolist() for f in ('greedy', 'sampling')])")
+    )
+    np.testing.assert_allclose(
+        greedy, [policy.act(o, True, info.get("action_mask")) for o, info in starts], atol=1e-5
+    )
+    assert sampled != greedy and all(
+        env.action_space.contains(np.array(a, env.action_space.dtype)) for a in sampled
+    )
+
+
+def test_export_names_the_wrappers(train, command):
+    train(
+        "updates=1 env.wrappers=[{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}] output_dir=run"
+    )
+    output = command("export run --trust --output p.pt2")[1]
+    assert "FrameStackObservation(stack_size=2)" in output and "[batch, 2, 4]" in output
+
+
+def test_noise_measures_have_known_answers():
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=(1000, 50))
+    result = noise_of(
+        "", "", np.eye(50)[0] + np.eye(50)[1] + 0.5 * noise, np.eye(50)[0] + 0.5 * noise
+    )
+    for (value, low, high), truth in zip(
+        (result.variance, result.signal_to_noise, result.agreement),
+        (12.5, 2 / 12.5, 0.5**0.5),
+        strict=True,
+    ):
+        assert low < truth < high and value == pytest.approx(truth, rel=0.06)
+
+
+def test_variance_compares_every_estimator(train, command):
+    train(
+        "experiment=plain episodes=400 baseline._target_=ideas.TimeBaseline +baseline.lr=1 loss._target_=ideas.LogitPenalty output_dir=run"
+    )
+    assert command("variance run --trust --batches 40 --batch-size 4")[0] == 0
+    rows = {
+        (row["returns"], row["baseline"]): float(row["variance"])
+        for row in csv.DictReader(Path("run/variance.csv").open())
+    }
+    assert len(rows) == 3 * 7 + 1 and Path("run/variance.png").exists()
+    assert rows["total", "none"] > rows["to_go", "none"] > rows["to_go", "ideas.TimeBaseline"]
+    assert rows["to_go", "mean"] == pytest.approx(
+        rows["to_go", "leave_one_out"] * (3 / 4) ** 2, rel=1e-3
+    )

@@ -1,0 +1,247 @@
+"""Ways in which learning can be wrong while the curves still rise."""
+
+import numpy as np
+import pytest
+import torch
+import toys
+from helpers import collect, gradient_of, population_for, set_parameters, settings_for
+
+import pgrun
+from pgrun.envs.catalogue import inspect_env
+from pgrun.estimator.weights import normalised
+from pgrun.randomness import derived_seed
+from pgrun.store.checkpoint import read_checkpoint
+from pgrun.store.logs import read_table
+
+TOY = "experiment=plain env=gym env.id=toys:"
+BOTH_PATHS = pytest.mark.parametrize("path", ["env.compiled=true", "env.compiled=false"])
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+@pytest.fixture
+def spy():
+    toys.Spy.actions.clear()
+    toys.Spy.seeds.clear()
+    return toys.Spy
+
+
+@BOTH_PATHS
+def test_termination_on_the_last_step_wins_over_truncation(path):
+    episodes = collect(population_for(f"{TOY}Chain-v0 episodes_per_update=100 {path}"))
+    last = episodes.by_episode.last
+    ends = toys.NEXT[episodes.observations[last].argmax(1), episodes.actions[last, 0].long()] < 0
+    assert (episodes.terminated == ends).all()
+    assert set(ends[episodes.lengths == toys.LIMIT]) == {True, False}
+
+
+def test_no_filler_step_and_no_shared_array():
+    episodes = collect(population_for(f"{TOY}Counter-v0 episodes_per_update=2"))
+    assert episodes.observations[:, 0].tolist() == [0, 1, 2, 0, 1, 2]
+    assert episodes.final_observations.tolist() == [[3], [3]]
+
+
+def test_an_episode_may_outgrow_the_buffers():
+    episodes = collect(
+        population_for(
+            f"{TOY}Counter-v0 +env.kwargs.length=2500 env.max_episode_steps=1e9 episodes_per_update=1"
+        )
+    )
+    assert episodes.observations[:, 0].tolist() == list(range(2500))
+
+
+@BOTH_PATHS
+def test_a_step_count_takes_whole_consecutive_episodes(path):
+    by_steps = collect(population_for(f"experiment=plain steps_per_update=700 {path}", range(3)))
+    by_count = collect(population_for(f"experiment=plain episodes_per_update=100 {path}", range(3)))
+    for run in range(3):
+        lengths = by_count.lengths[by_count.run == run]
+        needed = lengths.cumsum().searchsorted(700) + 1
+        expected = by_count.select(np.flatnonzero(by_count.run == run)[:needed])
+        assert by_steps.select(np.flatnonzero(by_steps.run == run)).observations.equal(
+            expected.observations
+        )
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_normalising_one_sample_or_equal_returns_gives_zero(n):
+    population = population_for(
+        f"{TOY}Spy-v0 +env.kwargs.length=1 normalize_advantages=true episodes_per_update={n}"
+    )
+    assert not gradient_of(population, collect(population)).any()
+
+
+def test_normalised_advantages_are_standard_for_each_run():
+    episodes = collect(population_for("experiment=plain", range(2)))
+    values = normalised(episodes, episodes.t * 1e-12 + episodes.by_run.index * 1e-10)
+    for part in values.split(episodes.by_run.lengths.tolist()):
+        assert (part.mean().item(), part.std(correction=0).item()) == pytest.approx(
+            (0, 1), abs=1e-4
+        )
+
+
+def test_logits_200_apart_give_a_finite_gradient():
+    population = population_for("experiment=plain net=linear entropy_bonus=0.1")
+    episodes = collect(population)  # with both actions in it
+    set_parameters(population, [0] * 8 + [100, -100])
+    gradient = gradient_of(population, episodes, just_acted=False)
+    assert gradient.isfinite().all() and gradient.any()
+    assert not collect(population).actions.any()
+
+
+def test_the_raw_draw_is_scored_and_a_copy_is_mapped(spy):
+    population = population_for(f"{TOY}Spy-v0 +env.kwargs.does=box episodes_per_update=50")
+    episodes, policy = collect(population), population.policy
+    raw = episodes.actions.double().numpy()
+    assert (abs(raw[:, 0]) > 1).any()
+    expected = [
+        (6 + 4 * raw[:, 0]).clip(2, 10),
+        raw[:, 1],
+        5 + raw[:, 2].clip(0),
+        -3 + raw[:, 3].clip(max=0),
+    ]
+    np.testing.assert_allclose(spy.actions, np.transpose(expected))
+    scores, gaussian = (
+        policy.score(policy.parameters.values, episodes, False, False),
+        torch.distributions.Normal(episodes.outputs, 1),
+    )
+    torch.testing.assert_close(scores.log_probs, gaussian.log_prob(episodes.actions).sum(1))
+    torch.testing.assert_close(scores.entropy, gaussian.entropy().sum(1))
+
+
+def test_discrete_spaces_keep_their_start(spy):
+    episodes = collect(
+        population_for(f"{TOY}Spy-v0 +env.kwargs.sees=discrete episodes_per_update=20")
+    )
+    assert set(spy.actions) == {-1, 0, 1}
+    assert spy.actions == (episodes.actions[:, 0] - 1).tolist()
+    assert (episodes.observations.sum(1) == 1).all() and episodes.observations.any(0).all()
+
+
+def test_resets_get_distinct_python_seeds(spy):
+    collect(population_for(f"{TOY}Spy-v0 episodes_per_update=50", seeds=[0, 1]))
+    assert len(set(spy.seeds)) == 100 and {type(seed) for seed in spy.seeds} == {int}
+
+
+def test_streams_never_coincide():
+    keys = {
+        derived_seed(seed, purpose, index)
+        for seed in range(20)
+        for purpose in range(12)
+        for index in range(20)
+    }
+    assert len(keys) == 20 * 12 * 20
+
+
+@BOTH_PATHS
+def test_shared_start_shares_the_reset_but_not_the_actions(path):
+    population = population_for(f"experiment=plain shared_start=true {path}")
+    first = collect(population)
+    population.tally.add(first)
+    starts = [
+        episodes.observations[episodes.by_episode.first].unique(dim=0)
+        for episodes in (first, collect(population))
+    ]
+    assert len(starts[0]) == len(starts[1]) == 1 and not starts[0].equal(starts[1])
+    assert len(set(first.lengths)) > 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["env.compiled=true", "env.compiled=false", "env=pendulum", "net._target_=toys.NoisyNet"],
+)
+def test_learning_scores_the_distribution_that_acted(line):
+    """With a normaliser that has moved, and with dropout and batch norm."""
+    population = population_for(f"experiment=plain normalize_observations=true {line}")
+    policy = population.policy
+    policy.update_normaliser(collect(population))
+    assert (policy.normaliser.scale != 1).all()
+    episodes = policy.as_seen(collect(population))
+    outputs = policy.score(policy.parameters.values, episodes, False, False).outputs
+    torch.testing.assert_close(outputs[:, : len(episodes.rewards)].T, episodes.outputs)
+
+
+def test_evaluation_leaves_training_alone(train):
+    line = "episodes=80 normalize_observations=true"
+    plain, evaluated = train(line)[0].directory, train(f"{line} eval_every=20")[0].directory
+    assert (plain / "episodes.csv").read_text() == (evaluated / "episodes.csv").read_text()
+    moments = [
+        read_checkpoint(run).tensors["policy/normaliser/moments"] for run in (plain, evaluated)
+    ]
+    assert (moments[0] == moments[1]).all()
+    updates = read_table(evaluated / "updates.csv")
+    assert updates["episode"][np.isfinite(updates["eval/return"])].tolist() == [24, 40, 64, 80]
+
+
+@pytest.mark.parametrize(
+    ("change", "mean_reward"),
+    [
+        ("env.id=MountainCar-v0", -1),
+        ("+env.kwargs.sutton_barto_reward=true", pytest.approx(-0.05, abs=0.04)),
+        ("env.wrappers=[{_target_:gymnasium.wrappers.ClipReward,max_reward:0.25}]", 0.25),
+    ],
+)
+def test_a_changed_environment_is_the_one_played(change, mean_reward):
+    assert collect(population_for(f"env=cartpole {change}")).rewards.mean().item() == mean_reward
+
+
+def test_no_time_limit_and_no_threshold(train):
+    (cliff,) = train(
+        "experiment=plain env=gym env.id=CliffWalking-v1 episodes=1 episodes_per_update=1 init.bias=[50,0,0,0]"
+    )
+    assert (cliff.status, cliff.steps) == ("finished", 1000)
+    (pendulum,) = train("env=pendulum updates=2")
+    assert pendulum.status == "finished" and pendulum.config["env"]["solved_at"] is None
+    assert inspect_env(settings_for("env=cartpole").env).solved_at == 475
+
+
+@pytest.mark.parametrize("space", [name for name in toys.SPACES if name != "text"])
+def test_every_kind_of_space(train, spy, space):
+    (run,) = train(
+        f"env=gym env.id=toys:Spy-v0 +env.kwargs.sees={space} +env.kwargs.does={space} updates=2 cores=1"
+    )
+    assert run.status == "finished" and len({str(action) for action in spy.actions}) > 2
+    policy = pgrun.load(run.directory, trust=True)
+    for greedy in (False, True):
+        assert toys.SPACES[space].contains(policy.act(toys.SPACES[space].sample(), greedy=greedy))
+
+
+def test_mixed_actions_are_scored_as_independent_parts():
+    population = population_for(f"{TOY}Spy-v0 +env.kwargs.does=nested init.std=0.3")
+    episodes, policy = collect(population), population.policy
+    choices = torch.distributions.Categorical(logits=episodes.outputs[:, :6].view(-1, 3, 2))
+    reals = torch.distributions.Normal(episodes.outputs[:, 6:], 0.3)
+    scores = policy.score(policy.parameters.values, episodes, True, True)
+    expected = choices.log_prob(episodes.actions[:, :3]).sum(1) + reals.log_prob(
+        episodes.actions[:, 3:]
+    ).sum(1)
+    torch.testing.assert_close(scores.log_probs, expected)
+    torch.testing.assert_close(scores.entropy, choices.entropy().sum(1) + reals.entropy().sum(1))
+
+
+def test_action_masks_bind_acting_and_scoring():
+    population = population_for(
+        "experiment=plain env=gym env.id=Taxi-v4 env.action_mask=true init.output_scale=0 entropy_bonus=1"
+    )
+    episodes, policy = collect(population), population.policy
+    assert episodes.allowed.gather(1, episodes.actions.long()).all() and not episodes.allowed.all()
+    log_probs = policy.score(policy.parameters.values, episodes, False, False).log_probs
+    torch.testing.assert_close(log_probs, -episodes.allowed.sum(1).log())
+    assert gradient_of(population, episodes).isfinite().all()
+
+
+@pytest.mark.parametrize(("unit", "pay"), [(1e-6, 1e6), (1e6, 1e-6)])
+def test_the_general_recipe_learns_at_any_scale(train, unit, pay):
+    (run,) = train(
+        f"env=gym env.id=toys:Cue-v0 +env.kwargs.unit={unit} +env.kwargs.pay={pay} updates=100"
+    )
+    assert run.final_return > 4.8 * pay
+
+
+def test_learning_rate_decays_linearly(train):
+    (run,) = train("experiment=plain lr=0.01 lr_decay=true updates=4")
+    assert read_table(run.directory / "updates.csv")["train/lr"].tolist() == [
+        0.01,
+        0.0075,
+        0.005,
+        0.0025,
+    ]

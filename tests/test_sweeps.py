@@ -1,0 +1,166 @@
+"""Sweeps: Hydra's syntax, our plugin, other launchers, and failures."""
+
+import csv
+import itertools
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import assert_same_run, settings_for, shell, summary
+from hydra.types import RunMode
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from pgrun.cli.compose import Composer, own_hydra_state
+from pgrun.cli.launchers import prepare_launch
+from pgrun.randomness import TRAINING, derived_seed
+from pgrun.store.run import Run
+from pgrun.sweep.jobs import EnvCatalogue, job_name
+from pgrun.sweep.pieces import plan_pieces, populations
+
+SMALL = "-m experiment=plain episodes=16 lr=0.01,0.02 num_seeds=2 plot=false"
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {
+            "env": ["cartpole", "pendulum"],
+            "net": ["small", "large"],
+            "gamma": [0.9, 1],
+            "net.activation": ["relu", "tanh"],
+        },
+        {
+            "experiment": ["textbook", "corridor"],
+            "critic.lr": ["${lr}"],
+            "lr": [0.1, 0.2],
+            "stop_at": ["null", 3],
+        },
+        {"+env.kwargs.g": [1, "a"], "net.hidden": ["[8]", "[4,4]"], "baseline": ["none", "value"]},
+        {"critic.lr": [0.1, 0.2], "critic": ["{lr:0.5}"], "seed": [1, 2]},
+    ],
+)
+def test_each_jobs_config_equals_what_hydra_composes(grid):
+    varied = frozenset(key.lstrip("+") for key, values in grid.items() if len(values) > 1)
+    with own_hydra_state():
+        composer = Composer()
+        for values in itertools.product(*grid.values()):
+            job = [f"{key}={value}" for key, value in zip(grid, values, strict=True)]
+            hydras = composer.loader.load_configuration("config", job, RunMode.RUN)
+            expected = OmegaConf.masked_copy(hydras, [key for key in hydras if key != "hydra"])
+            assert composer.job_tree(job, varied) == OmegaConf.to_container(expected, resolve=True)
+
+
+def test_lists_ranges_globs_and_seeds(train):
+    runs = train(
+        "-m episodes=8 baseline=glob(l*) gamma=range(0.5,1,0.25) seed=0,5 num_seeds=2 output_dir=s"
+    )
+    names = {str(run.directory.relative_to(Path("s").absolute())) for run in runs}
+    assert names == {
+        f"baseline_{b},gamma_{g}/seed_{s}"
+        for b in ("leave_one_out", "linear")
+        for g in (0.5, 0.75)
+        for s in (0, 1, 5, 6)
+    }
+    saved = yaml.safe_load(Path("s/baseline_linear,gamma_0.75/seed_6/config.yaml").read_text())
+    assert (saved["gamma"], saved["seed"], saved["env"]["max_episode_steps"]) == (0.75, 6, 500)
+    assert len(Path("s/results.csv").read_text().splitlines()) == 5
+
+
+@given(st.lists(st.text(max_size=200), min_size=2, max_size=2, unique=True))
+def test_any_value_makes_one_safe_distinct_name(values):
+    names = [job_name([("key", value)]) for value in values]
+    assert names[0] != names[1]
+    assert not set("".join(names)) & set("=/\\:*?\0 ") and len(names[0].encode()) < 140
+
+
+def test_numbers_share_a_population_and_pieces_cover_every_run():
+    lines = [
+        f"gamma={g} lr={lr} episodes={n} baseline={b}"
+        for g, lr, n in [(0.9, 0.1, 8), (1, 0.2, 16)]
+        for b in ("none", "value")
+    ]
+    runs = [Run(Path(line, str(copy)), settings_for(line)) for line in lines for copy in range(150)]
+    assert [len(group) for group in populations(runs)] == [300, 300]
+    pieces = plan_pieces(runs, EnvCatalogue(), cores=2)
+    assert sorted(run.path for piece in pieces for run in piece.runs) == sorted(
+        run.path for run in runs
+    )
+    assert len(pieces) % 2 == 0 and max(len(piece.runs) for piece in pieces) <= 128
+
+
+def test_a_diverged_run_fails_alone(command, train):
+    line = "experiment=plain env=pendulum optimizer=sgd baseline=linear episodes=40 plot=false"
+    status, output, errors = command(f"-m {line} lr=1e-6,1e20,1e30 cores=1 output_dir=s")
+    assert status == 1 and errors.count("FAILED") == 2 and "diverged" in errors
+    assert [row["failed"] for row in csv.DictReader(Path("s/results.csv").open())] == [
+        "0",
+        "1",
+        "1",
+    ]
+    assert "ranked by" in output
+    assert_same_run("s/lr_1e-06/seed_0", train(f"{line} lr=1e-6")[0].directory)
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"), [("exception", "the toy broke"), ("crash", "process died")]
+)
+def test_a_crashed_run_fails_alone(train, fault, expected):
+    line, bad_reset = (
+        "env=gym env.id=toys:Counter-v0 episodes=32 cores=2",
+        derived_seed(2, TRAINING, 20) >> 33,
+    )
+    runs = train(f"{line} num_seeds=6 +env.kwargs.fault={fault} +env.kwargs.only_seed={bad_reset}")
+    assert [run.status for run in runs] == ["finished"] * 2 + ["failed"] + ["finished"] * 3
+    assert expected in runs[2].error or "died" in runs[2].error
+    assert_same_run(runs[4].directory, train(f"{line} seed=4")[0].directory)
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+def test_other_launchers_give_the_same_runs_and_can_resume(train, launcher):
+    done = shell(f"{SMALL} episodes=8 output_dir=theirs hydra/launcher={launcher}")
+    assert done.returncode == 0 and "ranked by" in done.stdout, done.stderr
+    assert shell(f"resume theirs episodes=16 hydra/launcher={launcher}").returncode == 0
+    for run in train(f"{SMALL} output_dir=ours"):
+        assert_same_run(run.directory, Path("theirs", *run.directory.parts[-2:]))
+
+
+def test_another_launcher_lists_every_failure():
+    done = shell(
+        "-m env=pendulum optimizer=sgd lr=1e30,1e-6,1e29 updates=3 plot=false hydra/launcher=basic output_dir=s"
+    )
+    assert done.returncode == 1 and done.stderr.count("FAILED") == 2
+    assert summary("s/lr_1e-06/seed_0")["status"] == "finished" and Path("s/results.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"), [([], 100), (["hydra.launcher.max_num_timeout=0"], 0)]
+)
+def test_slurm_requeues_at_the_time_limit_unless_told_not_to(typed, expected):
+    arguments = ["hydra/launcher=submitit_slurm", *typed]
+    with own_hydra_state():
+        composer = Composer()
+        config = composer.compose(arguments, RunMode.MULTIRUN)
+        prepare_launch(composer, config, arguments, Path("/sweep"))
+        assert config.hydra.launcher.max_num_timeout == expected
+
+
+def test_optuna_maximises_and_survives_a_diverged_trial():
+    Path("tune").mkdir()
+    Path("tune/mine.yaml").write_text("defaults:\n  - override /hydra/sweeper: optuna\n")
+    line = "-m --config-dir . +tune=mine experiment=plain env=gym env.id=toys:Aim-v0 optimizer=sgd episodes=200 num_seeds=2"
+    study = "hydra.sweeper.n_trials=8 hydra.sweeper.n_jobs=8 hydra.sweeper.sampler.seed=0 hydra.sweeper.storage=sqlite:///study.db"
+    done = shell(f"{line} {study} lr=choice(1e-6,0.01,1e30) plot=false output_dir=s")
+    assert done.returncode == 1 and "FAILED" in done.stderr and "Training 16 runs" in done.stdout
+    assert yaml.safe_load(Path("s/optimization_results.yaml").read_text())["best_params"] == {
+        "lr": 0.01
+    }
+
+
+def test_the_ready_tuning_config():
+    done = shell(
+        "-m +tune=lr_gamma episodes=8 hydra.sweeper.n_trials=3 hydra.sweeper.n_jobs=2 output_dir=s"
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(list(Path("s").glob("trial_00[012]/seed_0/summary.json"))) == 3
