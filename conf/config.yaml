@@ -1,12 +1,10 @@
 # Every setting, at its plainest. A recipe in experiment/ changes some; what you type beats both.
 # docs/settings.md explains each.
 defaults:
+  - hydra/pgrun
   - _self_
   - env: cartpole
   - experiment: tuned/${env}
-  - override hydra/sweeper: pgrun
-  - override hydra/launcher: pgrun
-  - override hydra/job_logging: none
 
 seed: 0
 num_seeds: 1
@@ -64,12 +62,3 @@ cores: null  # all that the process may use
 checkpoint_seconds: 30
 plot: true
 output_dir: null
-
-hydra:
-  run:
-    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
-  sweep:
-    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
-    subdir: .
-  # Each run's config.yaml says more than .hydra/ would, and Hydra rewrites .hydra/ unasked.
-  output_subdir: null

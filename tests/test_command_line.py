@@ -283,7 +283,7 @@ def test_the_template_works_from_its_own_folder():
     shutil.copytree(ROOT / "examples/template", "project")
     assert (
         shell(
-            "--config-dir conf env=maze steps=8000 plot=false output_dir=one", cwd="project"
+            "--config-dir conf env=maze steps=30000 plot=false output_dir=one", cwd="project"
         ).returncode
         == 0
     )

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import pgrun
@@ -21,10 +22,10 @@ def test_rock_paper_scissors_ends_up_random(train):
     (run,) = train(
         "env=gym env.id=rock_paper_scissors:RockPaperScissors-v0 steps=40000 net=linear lr=0.05 init.bias=[2,0,0]"
     )
-    network = pgrun.load(run.directory, trust=True).network
-    torch.testing.assert_close(
-        network(torch.ones(1, 1)).softmax(1)[0], torch.full((3,), 1 / 3), atol=0.06, rtol=0
-    )
+    policy = pgrun.load(run.directory, trust=True)
+    torch.manual_seed(0)
+    moves = policy(torch.ones(20_000, 1))[:, 0].long()
+    assert (moves.bincount() / len(moves)).tolist() == pytest.approx([1 / 3] * 3, abs=0.03)
 
 
 def test_a_users_baseline_and_loss_sweep_and_log(train):

@@ -58,7 +58,7 @@ def compare_rollouts(env_id, device):
 
 
 def test_simulated_cuda_rollouts_equal_the_cpus():
-    code = "import test_gpu as t\nfor env in t.ENVS[::2] + t.ENVS[-1:]: t.compare_rollouts(env, t.CPU); print(env)"
+    code = "import test_gpu as t, pgrun.rollout.cuda as c; c._THREADS_PER_BLOCK = 4\nfor env in t.ENVS[::2] + t.ENVS[-1:]: t.compare_rollouts(env, t.CPU); print(env)"
     assert len(python(code, {"NUMBA_ENABLE_CUDASIM": "1", "PYTHONWARNINGS": "ignore"}).split()) == 5
 
 
@@ -113,7 +113,7 @@ def assert_close_runs(first, second):
 @pytest.mark.parametrize(
     "line",
     [
-        *(f"baseline={name} returns=discounted_to_go" for name in BASELINES),
+        *(f"baseline={name} returns=discounted_to_go critic.lr=1e-3" for name in BASELINES),
         "returns=total optimizer=sgd clip_grad_norm=1 entropy_bonus=0.1 eval_every=8",
         "env=pendulum env.max_episode_steps=20 baseline=value critic.gae_lambda=0.9 critic.bootstrap=true normalize_observations=true normalize_advantages=true steps_per_update=70",
         "env=gym env.id=Taxi-v4 env.action_mask=true env.max_episode_steps=9 optimizer=sgd",

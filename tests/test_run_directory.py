@@ -101,12 +101,10 @@ def test_the_real_tensorboard_shows_one_clean_curve(train, command, fast_loader)
             if (found := re.search(r"http://127\.0\.0\.1:\d+", line))
         )
 
-        def get(path, body=None):
+        def get(path):
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             try:
-                return json.load(
-                    opener.open(f"{address}/data/{path}", body and json.dumps(body).encode())
-                )
+                return json.load(opener.open(f"{address}/data/{path}"))
             except urllib.error.HTTPError:
                 return []
 
@@ -126,8 +124,8 @@ def test_the_real_tensorboard_shows_one_clean_curve(train, command, fast_loader)
             f"lr_{lr}{seed}" for lr in (0.01, 0.02) for seed in ("", "/seed_0", "/seed_1")
         ]
         assert get("plugin/scalars/scalars?run=lr_0.02&tag=across_seeds/mean")
-        query = {"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}
-        groups = get("plugin/hparams/session_groups", query)["sessionGroups"]
+        query = urllib.parse.quote('{"allowedStatuses": ["STATUS_UNKNOWN"], "sliceSize": 10}')
+        groups = get(f"plugin/hparams/session_groups?request={query}")["sessionGroups"]
         assert sorted(group["hparams"]["lr"] for group in groups) == [0.01, 0.01, 0.02, 0.02]
         assert all(
             "final_return" in [m["name"]["tag"] for m in group["metricValues"]] for group in groups

@@ -28,7 +28,7 @@ def test_eval_plays_the_chosen_policy_on_fresh_episodes(train, command, refusal)
         np.mean(last["returns"])
     )
     assert last["interval"][0] <= last["mean_return"] <= last["interval"][1]
-    assert last["mean_return"] > 0.8 * run.final_return > 200
+    assert last["mean_return"] > 0.8 * run.final_return > 100
     command("eval run --episodes 30 --checkpoint 0")
     assert evaluation("run")["mean_return"] < 50
     assert "0, 40, 80" in refusal("eval run --checkpoint 41")

@@ -1,7 +1,6 @@
 """The entry points. Each command imports only what it needs, since imports are most of a short run."""
 
 import argparse
-import atexit
 import gc
 import os
 import pkgutil
@@ -34,11 +33,8 @@ def run_and_exit() -> NoReturn:
     # the system, which would hand each update fresh pages to fault in.
     bytes(30 << 20)
     status = main(sys.argv[1:])
-    # Taking torch and Numba apart object by object would add a third of a second.
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    gc.freeze()  # or Python would look through them all again on the way out
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str]) -> int:

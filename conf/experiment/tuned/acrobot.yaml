@@ -5,3 +5,4 @@ defaults:
 
 lr: 5.0e-3
 steps: 1000000
+updates: null

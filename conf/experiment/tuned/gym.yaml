@@ -16,3 +16,4 @@ normalize_observations: true
 lr_decay: true
 episodes_per_update: 8
 steps: 500000
+updates: 2000  # whichever comes first: this one, when episodes are short

@@ -6,3 +6,4 @@ defaults:
 gamma: 0.97
 episodes_per_update: 16
 steps: 3000000
+updates: null

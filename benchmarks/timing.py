@@ -1,0 +1,54 @@
+"""Time whole commands, in a scratch directory."""
+
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+PGRUN = str(Path(sys.executable).with_name("pgrun"))
+PEERS = Path(__file__).parent / "peers"
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    seconds: float  # the whole process
+    training_seconds: float
+    steps: int
+
+    @property
+    def steps_per_second(self) -> float:
+        return self.steps / self.training_seconds
+
+
+def timed(arguments: Sequence[str], folder: str | None = None) -> tuple[float, str]:
+    began = time.perf_counter()
+    done = subprocess.run(arguments, cwd=folder, stdout=subprocess.PIPE, text=True, check=True)
+    return time.perf_counter() - began, done.stdout
+
+
+def time_pgrun(line: str) -> Timing:
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, _ = timed([PGRUN, *line.split(), "plot=false"], folder)
+        summaries = list(Path(folder).rglob("summary.json"))
+        runs = [json.loads(path.read_text()) for path in summaries]
+        # Pieces train side by side or one after another, so take the span from first start to last end.
+        ends = [path.stat().st_mtime for path in summaries]
+        starts = [end - run["seconds"] for end, run in zip(ends, runs, strict=True)]
+        span = max(ends) - min(starts) if len(runs) > 1 else runs[0]["seconds"]
+    return Timing(seconds, span, sum(run["steps"] for run in runs))
+
+
+def time_peer(python: str, line: str) -> Timing:
+    script, *arguments = line.split()
+    seconds, output = timed([python, str(PEERS / script), *arguments])
+    result = json.loads(output.splitlines()[-1])
+    return Timing(seconds, max(result["train_s"], 0.005), result["steps"])
+
+
+def median_of(timings: Sequence[Timing], field: str) -> float:
+    return statistics.median(getattr(timing, field) for timing in timings)

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - tuned/gym
+  - _self_
+
+gamma: 0.95
+critic:
+  lr: 3.0e-3
+  hidden: [64, 64]
+  gradient_steps: 8
+episodes_per_update: 2
+steps: 1500000
+updates: null

@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - tuned/gym
+  - _self_
+
+critic:
+  gradient_steps: 8
+episodes_per_update: null
+steps_per_update: 2000
+steps: 1000000
+updates: null
