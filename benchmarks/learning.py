@@ -42,7 +42,8 @@ def main() -> None:
         finals = np.array([run.final_return for run in runs])
         print(
             f"{line}: median {np.median(finals):.1f} ({finals.min():.1f} to {finals.max():.1f}), "
-            f"{(finals >= mark).sum()} of {seeds} seeds reach {mark}, {np.median([run.steps for run in runs]):,.0f} steps",
+            f"{(finals >= mark).sum()} of {seeds} seeds reach {mark}, "
+            f"{np.median([run.steps for run in runs]):,.0f} steps",
             flush=True,
         )
         if "textbook" in line:

@@ -42,9 +42,13 @@ ROWS = {
         f"{TEXTBOOK} env=lunarlander", "torch_reinforce.py --env LunarLander-v3 --max-steps 1000",
         4, repeats=1, by_steps=True, warm_peer=False,
     ),
-    "solve": Row("env=cartpole stop_at=475 seed={repeat}", "sb3_ppo.py --seed {repeat}", 4, 7, repeats=3, warm_peer=False),
+    "solve": Row(
+        "env=cartpole stop_at=475 seed={repeat}", "sb3_ppo.py --seed {repeat}",
+        4, 7, repeats=3, warm_peer=False,
+    ),
     "gpu": Row(
-        f"{TEXTBOOK} num_seeds=4096 device=cuda", "jax_reinforce.py --seeds 4096", 2, 5, repeats=3, by_steps=True
+        f"{TEXTBOOK} num_seeds=4096 device=cuda", "jax_reinforce.py --seeds 4096",
+        2, 5, repeats=3, by_steps=True,
     ),
 }  # fmt: skip
 

@@ -67,7 +67,8 @@ def time_commands() -> None:
         for line in (
             "--help", "--cfg job", "output_dir=one", "eval one", "variance one", "export one --output p.pt2",
             "resume one episodes=2400",
-            "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2 num_seeds=16 output_dir=many",
+            "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2 "
+            "num_seeds=16 output_dir=many",
             "report many", "resume many plot=false", "eval many --episodes 10",
         ):  # fmt: skip
             print(f"{timed([PGRUN, *line.split()], folder)[0]:6.2f} s  pgrun {line}", flush=True)

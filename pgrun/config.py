@@ -37,14 +37,14 @@ class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     pass
 
 
-class Plugin(_Section, kw_only=True):
+class Plugin(_Section, frozen=True, kw_only=True):
     """A place where users can name their own class, which gets `kwargs`."""
 
     target: str | None = field(default=None, name="_target_")
     kwargs: dict[str, Any] = {}
 
 
-class Env(_Section, kw_only=True):
+class Env(_Section, frozen=True, kw_only=True):
     id: str
     kwargs: dict[str, Any]
     wrappers: list[Plugin]
@@ -54,17 +54,17 @@ class Env(_Section, kw_only=True):
     action_mask: bool
 
 
-class Net(Plugin, kw_only=True):
+class Net(Plugin, frozen=True, kw_only=True):
     name: str | None = None
     hidden: Widths = field(default_factory=lambda: [64, 64])
     activation: Literal["relu", "tanh"] = "tanh"
 
 
-class Baseline(Plugin, kw_only=True):
+class Baseline(Plugin, frozen=True, kw_only=True):
     name: Literal["none", "mean", "leave_one_out", "running", "linear", "value"] = "none"
 
 
-class Critic(_Section, kw_only=True):
+class Critic(_Section, frozen=True, kw_only=True):
     lr: Rate
     hidden: Widths
     gradient_steps: Count
@@ -72,13 +72,13 @@ class Critic(_Section, kw_only=True):
     bootstrap: bool
 
 
-class Init(_Section, kw_only=True):
+class Init(_Section, frozen=True, kw_only=True):
     std: Rate
     output_scale: Weight
     bias: list[Number] | None
 
 
-class Settings(_Section, kw_only=True):
+class Settings(_Section, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, le=2**62)]
     num_seeds: Annotated[int, Meta(ge=1, le=MAX_RUNS)]
     env: Env
@@ -188,7 +188,9 @@ def _explain(message: str, tree: Mapping[str, Any]) -> str:
         if match[1].startswith("missing"):
             return f"The setting {key} is missing."
         return unknown_setting(key)
-    hint = suggest(str(value), kind.values) if isinstance(kind, schema.LiteralType) else ""
+    hint = (
+        suggest(str(value), map(str, kind.values)) if isinstance(kind, schema.LiteralType) else ""
+    )
     nearest = f" {hint}" if hint.endswith("?") else ""
     return f"{'.'.join(path)}={value} is not allowed: it must be {_describe(kind)}.{nearest}"
 
@@ -219,12 +221,15 @@ def _describe(kind: Any) -> str:
             return "a number from 0 to 1" if kind.le == 1 else "a finite number, 0 or more"
         case schema.ListType():
             return f"a list such as [a,b], each item {_describe(kind.item_type)}"
-    return {
-        schema.FloatType: "a finite number",
-        schema.BoolType: "true or false",
-        schema.NoneType: "null",
-        schema.StrType: "text",
-    }.get(type(kind), "a mapping of names to values")
+        case schema.FloatType():
+            return "a finite number"
+        case schema.BoolType():
+            return "true or false"
+        case schema.NoneType():
+            return "null"
+        case schema.StrType():
+            return "text"
+    return "a mapping of names to values"
 
 
 def check_combination(settings: Settings) -> None:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -85,21 +85,14 @@ class Episodes:
         return dataclasses.replace(taken, lengths=np.ones_like(episodes)), steps
 
     def _take(self, episodes: np.ndarray, steps: Tensor) -> Self:
-        return dataclasses.replace(
-            self,
-            **{name: getattr(self, name).index_select(0, steps) for name in _PER_STEP},
-            **{name: getattr(self, name)[episodes] for name in _PER_EPISODE},
-        )
+        fields: dict[str, Any] = {name: getattr(self, name)[episodes] for name in _PER_EPISODE}
+        fields |= {name: getattr(self, name).index_select(0, steps) for name in _PER_STEP}
+        return dataclasses.replace(self, **fields)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        if len(parts) == 1:
-            return parts[0]
-        return dataclasses.replace(
-            parts[0],
-            **{name: torch.cat([getattr(part, name) for part in parts]) for name in _PER_STEP},
-            **{
-                name: np.concatenate([getattr(part, name) for part in parts])
-                for name in _PER_EPISODE
-            },
-        )
+        fields: dict[str, Any] = {}
+        for name in (*_PER_STEP, *_PER_EPISODE):
+            concatenate: Any = torch.cat if name in _PER_STEP else np.concatenate
+            fields[name] = concatenate([getattr(part, name) for part in parts])
+        return cls(parts[0].num_runs, **fields)

@@ -132,7 +132,9 @@ class Recorder:
             return
         rows = np.flatnonzero(chosen)
         states = rows_of(self._population.state(), rows)
-        for row, tensors, (kept, to_beat) in zip(rows, states, self._kept.of(rows), strict=True):
+        for row, tensors, (kept, to_beat) in zip(
+            rows.tolist(), states, self._kept.of(rows), strict=True
+        ):
             summary = self._summary(row, status, error)
             checkpoint = Checkpoint(
                 self._runs[row].settings, tensors, kept, to_beat, summary.seconds

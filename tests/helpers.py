@@ -1,3 +1,4 @@
+import csv
 import functools
 import json
 import os
@@ -117,3 +118,7 @@ def board_scalars(folder, tag):
 
     events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
     return [(event.step, event.value) for event in events.Scalars(tag)]
+
+
+def csv_rows(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))

@@ -1,12 +1,11 @@
 """Reports, on runs whose returns are written by the test."""
 
-import csv
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import settings_for
+from helpers import csv_rows, settings_for
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -34,7 +33,7 @@ def report(command):
     def run(line="runs"):
         status, output, errors = command(f"report {line} --output out")
         assert status == 0, errors
-        return list(csv.DictReader(Path("out/results.csv").open())), output
+        return csv_rows("out/results.csv"), output
 
     return run
 
@@ -133,14 +132,14 @@ def test_best_over_and_the_files(report, refusal):
     assert set(re.findall(r'(?:src|href)="(.{5})', Path("out/report.html").read_text())) == {
         "data:"
     }
-    assert set(column(list(csv.DictReader(Path("out/curves.csv").open())), "iqm")) == {4, 3}
+    assert set(column(csv_rows("out/curves.csv"), "iqm")) == {4, 3}
     assert "does not vary" in refusal("report runs --best-over seed")
 
 
 def test_any_logged_metric_can_be_plotted(train, report, refusal):
     train("num_seeds=2 episodes=16 output_dir=runs")
     report("runs --metric entropy")
-    values = column(list(csv.DictReader(Path("out/curves.csv").open())), "iqm")
+    values = column(csv_rows("out/curves.csv"), "iqm")
     assert values and all(0.3 < value <= np.log(2) for value in values)
     assert "train/entropy" in refusal("report runs --metric train/entrop")
 

@@ -1,6 +1,5 @@
 """eval, load, export and variance."""
 
-import csv
 import json
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import python
+from helpers import csv_rows, python
 
 import pgrun
 from pgrun.analysis.variance import noise_of
@@ -170,7 +169,7 @@ def test_variance_compares_every_estimator(train, command):
     assert command("variance run --trust --batches 40 --batch-size 4")[0] == 0
     rows = {
         (row["returns"], row["baseline"]): float(row["variance"])
-        for row in csv.DictReader(Path("run/variance.csv").open())
+        for row in csv_rows("run/variance.csv")
     }
     assert len(rows) == 3 * 7 + 1 and Path("run/variance.png").exists()
     assert rows["total", "none"] > rows["to_go", "none"] > rows["to_go", "ideas.TimeBaseline"]

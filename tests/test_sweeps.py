@@ -1,12 +1,11 @@
 """Sweeps: Hydra's syntax, our plugin, other launchers, and failures."""
 
-import csv
 import itertools
 from pathlib import Path
 
 import pytest
 import yaml
-from helpers import assert_same_run, settings_for, shell, summary
+from helpers import assert_same_run, csv_rows, settings_for, shell, summary
 from hydra.types import RunMode
 from hypothesis import given
 from hypothesis import strategies as st
@@ -94,7 +93,7 @@ def test_a_diverged_run_fails_alone(command, train):
     line = "experiment=plain env=pendulum optimizer=sgd baseline=linear episodes=40 plot=false"
     status, output, errors = command(f"-m {line} lr=1e-6,1e20,1e30 cores=1 output_dir=s")
     assert status == 1 and errors.count("FAILED") == 2 and "diverged" in errors
-    assert [row["failed"] for row in csv.DictReader(Path("s/results.csv").open())] == [
+    assert [row["failed"] for row in csv_rows("s/results.csv")] == [
         "0",
         "1",
         "1",

@@ -128,7 +128,8 @@ class Comparison:
         budget = min(limiting, default=furthest)
         if budget < 0.9 * furthest:
             self.notes.append(
-                f"Some runs went on to {furthest:,.0f} {self.axis}; all are compared at the budget that all reached."
+                f"Some runs went on to {furthest:,.0f} {self.axis}; "
+                "all are compared at the budget that all reached."
             )
         return budget
 
@@ -216,7 +217,10 @@ class Comparison:
         ]
         chance = statistics.chance_of_beating(*draws)
         reading = "a clear lead" if chance >= 0.975 else "which is not a clear lead"
-        return f"Best: {best.label}. It is ahead of the runner-up in {chance:.0%} of bootstrap draws, {reading}."
+        return (
+            f"Best: {best.label}. "
+            f"It is ahead of the runner-up in {chance:.0%} of bootstrap draws, {reading}."
+        )
 
 
 def compare(

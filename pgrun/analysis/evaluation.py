@@ -78,7 +78,7 @@ def evaluate(
                     spread,
                 ]
     print(
-        f"{episodes} {'greedy' if greedy else 'sampled'} episodes of the {which} checkpoint, saved in eval.json"
+        f"{episodes} {'greedy' if greedy else 'sampled'} episodes of checkpoint {which}, in eval.json"
     )
     print(
         table(

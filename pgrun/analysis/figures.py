@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -209,7 +208,11 @@ def _cells(axes: Axes, settings: Sequence[Setting], levels: Mapping[str, list[fl
         grid[rows.index(setting.values[up]), columns.index(setting.values[across])] = setting.score
     image = axes.imshow(grid, origin="lower", aspect="auto")
     for (row, column), score in np.ndenumerate(grid):
-        colour = "black" if math.isnan(score) or image.norm(score) > 0.55 else "white"
+        colour = (
+            "white"
+            if score < np.nanmin(grid) + 0.55 * (np.nanmax(grid) - np.nanmin(grid))
+            else "black"
+        )
         axes.text(column, row, number(score), ha="center", va="center", color=colour, fontsize=8)
     axes.set_xticks(range(len(columns)), map(spelled, columns), rotation=45 * (len(columns) > 8))
     axes.set_yticks(range(len(rows)), map(spelled, rows))

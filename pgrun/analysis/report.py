@@ -75,8 +75,9 @@ def _results_csv(comparisons: Sequence[Comparison]) -> bytes:
             own = [s.values.get(key) for key in keys]
             cells = [spelled(value) if isinstance(value, list | bool) else value for value in own]
             rows.append([
-                rank, comparison.env_id, *cells, len(s.histories), s.failed, s.unfinished, comparison.budget,
-                comparison.axis, s.score, s.low, s.high, s.area, s.solved, s.steps_to_solve, s.best_beats,
+                rank, comparison.env_id, *cells, len(s.histories), s.failed, s.unfinished,
+                comparison.budget, comparison.axis, s.score, s.low, s.high, s.area, s.solved,
+                s.steps_to_solve, s.best_beats,
             ])  # fmt: skip
     return csv_bytes(rows)
 

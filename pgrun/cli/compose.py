@@ -33,7 +33,7 @@ BUILT_IN = Path(str(resources.files("pgrun.conf")))
 @contextlib.contextmanager
 def own_hydra_state() -> Iterator[None]:
     """Hydra keeps its state in singletons. Set the caller's aside, in case it uses Hydra too."""
-    kinds = (version.VersionBase, JobRuntime, HydraConfig)
+    kinds: tuple[type, ...] = (version.VersionBase, JobRuntime, HydraConfig)
     callers = {
         kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances
     }
@@ -137,7 +137,8 @@ class Composer:
     def _is_plain(self, override: Override, keys: list[str]) -> bool:
         key = override.key_or_group
         overlaps = any(
-            key.startswith(f"{other}.") and not self._is_group(other) or other.startswith(f"{key}.")
+            (key.startswith(f"{other}.") and not self._is_group(other))
+            or other.startswith(f"{key}.")
             for other in keys
         )
         is_scalar = isinstance(override.value(), int | float | str | None)
@@ -169,19 +170,16 @@ class Composer:
     def _unknown_choice(self, group: str, choice: str) -> str:
         if not group:
             return f"There is no {choice}.yaml. Is --config-dir right?"
-        if group == "env" and re.search(r"-v\d+$", choice) or group.startswith("env/"):
+        if (group == "env" and re.search(r"-v\d+$", choice)) or group.startswith("env/"):
             env_id = f"{group}/{choice}".removeprefix("env/")
             return (
                 f"env takes one of pgrun's names. For a Gymnasium id, use env=gym env.id={env_id}"
             )
-        if group.startswith("hydra/") and (extra := re.match("ray|submitit|joblib|optuna", choice)):
-            if not any(
-                option.startswith(extra[0]) for option in self.loader.get_group_options(group)
-            ):
-                return str(missing_extra(f"{group}={choice}", extra[0]))
-        return (
-            f"There is no {group}={choice}. {suggest(choice, self.loader.get_group_options(group))}"
-        )
+        options = self.loader.get_group_options(group)
+        extra = group.startswith("hydra/") and re.match("ray|submitit|joblib|optuna", choice)
+        if extra and not any(option.startswith(extra[0]) for option in options):
+            return str(missing_extra(f"{group}={choice}", extra[0]))
+        return f"There is no {group}={choice}. {suggest(choice, options)}"
 
 
 def _task_tree(config: DictConfig) -> Tree:

@@ -35,7 +35,10 @@ def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
         sum_up(root, runs, plot=runs[0].settings.plot)
 
     results = [
-        RunResult(run.path, s.status, s.seed, s.episodes, s.steps, s.final_return, s.seconds, s.error, to_dict(run.settings))
+        RunResult(
+            run.path, s.status, s.seed, s.episodes, s.steps, s.final_return, s.seconds, s.error,
+            to_dict(run.settings),
+        )
         for run, s in zip(runs, summaries, strict=True)
     ]  # fmt: skip
     print(f"Directory    {shown_path(root)}")

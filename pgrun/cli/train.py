@@ -37,7 +37,7 @@ def show_settings(options: argparse.Namespace) -> None:
     arguments = quote_paths(options.settings)
     with own_hydra_state():
         config = Composer(options.config_dir, options.config_name).compose(arguments)
-        shown = {}
+        shown: dict[str, object] = {}
         if options.cfg != "hydra":
             shown |= to_dict(settings_of(task_tree(config), arguments))
         if options.cfg != "job":

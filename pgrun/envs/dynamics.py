@@ -85,7 +85,7 @@ def register(
     if not isinstance(observation_space, gym.spaces.Box):
         raise TypeError("Compiled dynamics need a Box observation space. One-hot encode the rest.")
 
-    def make(render_mode: str | None = None) -> DynamicsEnv:
-        return DynamicsEnv(dynamics, observation_space, action_space, draw, render_mode)
+    def make(**kwargs: Any) -> DynamicsEnv:
+        return DynamicsEnv(dynamics, observation_space, action_space, draw, **kwargs)
 
     gym.register(env_id, make, **spec)

@@ -13,7 +13,9 @@ class Parameters:
     `columns` picks out the real parameters in torch's order, which is how checkpoints hold them.
     """
 
-    def __init__(self, initial: np.ndarray, columns: np.ndarray, size: int, device: torch.device):
+    def __init__(
+        self, initial: np.ndarray, columns: np.ndarray, size: int, device: torch.device
+    ) -> None:
         self._columns = torch.as_tensor(columns, device=device)
         self.values = torch.zeros(len(initial), size, device=device)
         self.expand(torch.as_tensor(initial, dtype=torch.float32), into=self.values)

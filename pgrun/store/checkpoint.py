@@ -161,5 +161,5 @@ def _stack(arrays: list[np.ndarray]) -> np.ndarray:
     shape = tuple(map(max, zip(*(array.shape for array in arrays), strict=True)))
     stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
     for row, array in enumerate(arrays):
-        stacked[(row, *map(slice, array.shape))] = array
+        stacked[row, ...][tuple(slice(size) for size in array.shape)] = array
     return stacked

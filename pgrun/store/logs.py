@@ -88,7 +88,7 @@ class RunLog:
             scalars(list(itertools.compress(tags, always)), counts[:, 1], metrics[:, always]),
             scalars(["speed/steps_per_second"], steps[-1:], np.array([[speed]])),
         ]
-        for index in np.flatnonzero(~always & ~missing.all(0)):
+        for index in np.flatnonzero(~always & ~missing.all(0)).tolist():
             rows = ~missing[:, index]
             parts.append(scalars([tags[index]], counts[rows, 1], metrics[rows, index, None]))
         self._append(self._events, b"".join(parts))

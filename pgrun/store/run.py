@@ -25,7 +25,7 @@ _HEADER = "# pgrun run, format"
 
 def _versions() -> dict[str, str]:
     loaded = [name for name in ("torch", "numba", "numpy", "gymnasium") if name in sys.modules]
-    libraries = {name: str(sys.modules[name].__version__) for name in loaded}
+    libraries: dict[str, str] = {name: str(sys.modules[name].__version__) for name in loaded}
     return {"pgrun": VERSION, "python": platform.python_version(), **libraries}
 
 
