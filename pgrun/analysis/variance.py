@@ -149,9 +149,7 @@ def noise_of(returns: str, baseline: str, draws: np.ndarray, reference: np.ndarr
         return np.array([variance, np.nan_to_num(signal.clip(0) / variance), cosine])
 
     batches = np.arange(len(own))
-    low, high = statistics.interval(batches, measures, resamples=500)
-    return Noise(
-        returns,
-        baseline,
-        *zip(measures(batches[None])[:, 0].tolist(), low.tolist(), high.tolist(), strict=True),
-    )
+    table = np.c_[measures(batches[None]), statistics.interval(batches, measures, 500).T]
+    if table[1, 1] == 0:  # a mean that is lost in the noise has no direction to compare
+        table[2] = np.nan
+    return Noise(returns, baseline, *map(tuple, table.tolist()))

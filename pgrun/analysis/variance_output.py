@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from pgrun.analysis.figures import COLOURS, rendered, styled
 from pgrun.analysis.saved import Saved
@@ -43,6 +43,8 @@ def show_noise(saved: Saved, results: Sequence[Noise], batches: int, batch_size:
         write_whole(folder / "variance.png", rendered(_figure(title, results), "png"))
 
     def cell(estimate: Estimate, form: str) -> str:
+        if np.isnan(estimate[0]):
+            return "too noisy to tell"
         return "{} ({} to {})".format(*(format(value, form) for value in estimate))
 
     lines = [["returns", "baseline", "variance", "relative", "signal to noise", "agreement"]]
@@ -85,7 +87,7 @@ def _figure(title: str, results: Sequence[Noise]) -> Figure:
         axes.set_xlabel(label)
         if name != "agreement" and values.min() > 0 and values.max() > 20 * values.min():
             axes.set_xscale("log")
-            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.xaxis.set_minor_formatter(NullFormatter())
     panels[0].set_yticks(rows, [f"{r.returns}, {r.baseline}"[:60] for r in results], fontsize=9)
     panels[0].invert_yaxis()
