@@ -1,0 +1,15 @@
+# @package _global_
+defaults:
+  - tuned/gym
+  - _self_
+
+gamma: 0.998
+lr: 1.5e-3
+critic:
+  lr: 3.0e-3
+  hidden: [64, 64]
+  gradient_steps: 16
+episodes_per_update: null
+steps_per_update: 4000
+steps: 1500000
+updates: null
