@@ -293,3 +293,9 @@ def test_the_template_works_from_its_own_folder():
         cwd="project",
     )
     assert done.returncode == 0 and "hidden=[32]" in done.stdout
+
+
+def test_without_a_terminal_progress_is_plain_lines(command, monkeypatch):
+    monkeypatch.setattr("pgrun.sweep.display._PLAIN_LINE_SECONDS", 0)
+    _, output, errors = command("episodes=16 plot=false")
+    assert "100% 16 episodes, return" in output and "\r" not in output + errors

@@ -1,0 +1,96 @@
+"""How time and memory grow, and how much of a Gymnasium run is the environment's own."""
+
+import contextlib
+import io
+import subprocess
+import tempfile
+import time
+from typing import Any
+
+import gymnasium as gym
+from timing import PGRUN, time_pgrun
+
+import pgrun
+
+SWEEP = "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2"
+
+
+class Stopwatch(gym.Wrapper):
+    seconds = 0.0
+
+    def step(self, action: Any) -> Any:
+        began = time.perf_counter()
+        result = self.env.step(action)
+        Stopwatch.seconds += time.perf_counter() - began
+        return result
+
+    def reset(self, **options: Any) -> Any:
+        began = time.perf_counter()
+        result = self.env.reset(**options)
+        Stopwatch.seconds += time.perf_counter() - began
+        return result
+
+
+def share_inside_the_environment(line: str) -> float:
+    fixed = ["cores=1", "plot=false", "env.wrappers=[__main__.Stopwatch]"]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        pgrun.train([*line.split(), *fixed, "steps=1", f"output_dir={folder}/warm"])
+        Stopwatch.seconds = 0.0
+        (run,) = pgrun.train([*line.split(), *fixed, f"output_dir={folder}/timed"])
+    return Stopwatch.seconds / run.seconds
+
+
+def peak_megabytes(line: str) -> float:
+    """Summed over the command and its workers, with shared pages split between them. Linux only."""
+
+    def size(pid: int) -> int:
+        with (
+            contextlib.suppress(OSError, StopIteration),
+            open(f"/proc/{pid}/smaps_rollup") as lines,
+        ):
+            own = next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+            with open(f"/proc/{pid}/task/{pid}/children") as children:
+                return own + sum(size(int(child)) for child in children.read().split())
+        return 0
+
+    with tempfile.TemporaryDirectory() as folder:
+        process, peak = (
+            subprocess.Popen([PGRUN, *line.split()], cwd=folder, stdout=subprocess.DEVNULL),
+            0,
+        )
+        while process.poll() is None:
+            peak = max(peak, size(process.pid))
+            time.sleep(0.1)
+    return peak / 1024
+
+
+def main() -> None:
+    for line in ("experiment=textbook env=lunarlander", "env=hopper steps=60000"):
+        print(
+            f"{share_inside_the_environment(line):.0%} of training is in the environment: {line}",
+            flush=True,
+        )
+    for line in (
+        "env=hopper steps=60000 cores=1",
+        "env=hopper steps=60000 cores=2",
+        "env=hopper steps=60000 cores=2 num_seeds=2",
+        f"{SWEEP} num_seeds=16",
+        f"{SWEEP} seed=range(16)",
+        f"{SWEEP} num_seeds=160",
+    ):
+        timing = time_pgrun(line)
+        print(
+            f"{timing.seconds:6.2f} s {timing.steps_per_second:12,.0f} steps/s  {line}", flush=True
+        )
+    for line in (
+        "env=cartpole",
+        "experiment=textbook",
+        "experiment=textbook episodes=10000",
+        "experiment=textbook episodes=10000 env.max_episode_steps=1e9 lr=1e-9",
+        f"{SWEEP} num_seeds=16",
+    ):
+        print(f"{peak_megabytes(line):6.0f} MB  {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
