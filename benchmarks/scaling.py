@@ -66,8 +66,9 @@ def peak_megabytes(line: str) -> float:
 
 def main() -> None:
     for line in ("experiment=textbook env=lunarlander", "env=hopper steps=60000"):
+        share = share_inside_the_environment(line)
         print(
-            f"{share_inside_the_environment(line):.0%} of training is in the environment: {line}",
+            f"{share:.0%} of training is in the environment: {line}",
             flush=True,
         )
     for line in (

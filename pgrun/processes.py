@@ -54,7 +54,7 @@ class Child:
 def _main(serve: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
     # A terminal or scheduler signals the whole group. The parent decides when each child stops.
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to an environment's programs
     threading.Thread(target=_follow_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError), torch_as_pgrun_needs():
         serve(pipe, *arguments)

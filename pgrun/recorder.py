@@ -24,6 +24,7 @@ from pgrun.store.logs import RunLog
 from pgrun.store.run import Run, Summary
 
 _FLUSH_SECONDS, _PROGRESS_SECONDS = 2.0, 0.1
+_EVALUATION = "eval/return"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +111,14 @@ class Recorder:
         self._episode_rows.append(
             (batch.run, self.active[batch.run], batch.episode_returns, batch.lengths)
         )
-        self._update_rows.append((self.active, self._tally.counts.copy(), metrics))
+        tagged = {f"train/{name}": values for name, values in metrics.items()}
+        if self._population.settings.eval_every:
+            tagged[_EVALUATION] = np.full(len(self._runs), np.nan)
+        self._update_rows.append((self.active, self._tally.counts.copy(), tagged))
+
+    def record_evaluation(self, returns: np.ndarray) -> None:
+        """For the update just recorded. NaN where there was none."""
+        self._update_rows[-1][2][_EVALUATION][:] = returns
 
     def _summary(self, row: int, status: str, error: str | None = None) -> Summary:
         tally = self._tally

@@ -1,4 +1,4 @@
-"""Turn Ctrl-C, SIGTERM and Slurm's pre-emption signal into a stop at the next whole update."""
+"""Turn Ctrl-C, SIGTERM, a closed terminal and Slurm's pre-emption signal into a stop between updates."""
 
 import ctypes
 import signal
@@ -6,9 +6,8 @@ import threading
 from multiprocessing.sharedctypes import RawValue
 from typing import Any, Self
 
-STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)
-]
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR2", "SIGHUP")
+STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class StopRequest:

@@ -14,13 +14,14 @@ from pgrun.recorder import Recorder
 def train(population: Population, recorder: Recorder) -> None:
     policy, estimator, tally = population.policy, population.estimator, population.tally
     while recorder.continues():
-        with recorder.saving_on_error():  # nothing in this block changes what a run has learned
+        with recorder.saving_on_error():  # the policy and the counters are still as they were
             raw = population.collect(recorder.active)
             episodes = policy.as_seen(raw)
             weighing = estimator.weigh(episodes)
             estimate = estimator.differentiate(policy, episodes, weighing.weights)
-        lengths = norms(estimate.gradient)
-        recorder.fail(find_faults(raw, lengths, tally.episodes))
+            lengths = norms(estimate.gradient)
+            recorder.fail(find_faults(raw, lengths, tally.episodes))
+            fit = estimator.fit(episodes, weighing.returns)
 
         rates = population.learning_rates()
         tally.add(raw)
@@ -29,16 +30,15 @@ def train(population: Population, recorder: Recorder) -> None:
             population.descend(estimate.gradient, rates)
         else:
             _step_through_time(population, episodes, weighing.weights, rates)
-        fit = estimator.baseline.fit(episodes, weighing.returns)
         policy.update_normaliser(raw)
 
         metrics = (
             fit | describe(episodes, weighing, estimate) | {"gradient_norm": lengths, "lr": rates}
         )
-        tagged = {f"train/{name}": values for name, values in metrics.items()}
+        recorder.record(raw, metrics)
         if population.settings.eval_every:
-            tagged["eval/return"] = population.evaluate_where_due(raw)
-        recorder.record(raw, tagged)
+            with recorder.saving_on_error():
+                recorder.record_evaluation(population.evaluate_where_due(raw))
 
 
 def _step_through_time(

@@ -134,3 +134,12 @@ def test_kernels_run_with_nowhere_to_cache():
     assert python(
         code, {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": ""}
     ).split() == ["2", "None"]
+
+
+def test_what_the_digest_cannot_see_into_is_not_cached():
+    code = "import rules; from pgrun.compiled.jit import cpu_kernel as k; print(k(rules.pay)())"
+    for price in (1, 70):
+        Path("rules.py").write_text(
+            f"import enum\nclass Pay(enum.IntEnum):\n    STEP = {price}\ndef pay():\n    return Pay.STEP + 0\n"
+        )
+        assert int(python(code)) == price

@@ -178,3 +178,9 @@ def test_intervals_cover_the_truth_about_95_times_in_100():
         np.random.default_rng(0).normal(size=(400, 30)), statistics.interquartile_mean, 500
     )
     assert 0.9 < ((low < 0) & (high > 0)).mean() < 0.98
+
+
+def test_no_curve_starts_before_its_first_measurement(train, report):
+    train("episodes=64 eval_every=32 output_dir=runs")
+    report("runs --metric eval/return")
+    assert min(column(csv_rows("out/curves.csv"), "x")) == 32

@@ -18,6 +18,7 @@ from helpers import (
     ROOT,
     assert_same_run,
     board_scalars,
+    csv_rows,
     environment,
     shell,
     start,
@@ -271,3 +272,37 @@ def test_a_plan_cannot_write_outside_its_directory():
     Path("theirs/.pgrun-plan.json").write_text('{"../mine": {}}')
     with pytest.raises(pgrun.UsageError, match="outside"):
         directory.finish_laying_out(Path("theirs"))
+
+
+def test_a_passing_fault_in_users_code_loses_nothing(train, command):
+    line = "experiment=plain loss._target_=toys.FlakyLoss updates=8"
+    Path("fail").touch()
+    (run,) = train(f"{line} output_dir=run")
+    assert (run.status, run.episodes) == ("failed", 32)
+    assert command("resume run --trust")[0] == 0
+    assert_same_run("run", train(line)[0].directory)
+
+
+def test_an_exception_in_an_evaluation_keeps_the_training(train):
+    (run,) = train(
+        "env=gym env.id=toys:Counter-v0 +env.kwargs.fault=exception eval_every=16 cores=1"
+    )
+    assert run.status == "failed" and read_checkpoint(run.directory).counts[0] == 16
+
+
+def test_a_closed_pipe_does_not_stop_training(train, monkeypatch):
+    def closed(text, **_):
+        if "%" in text:
+            raise BrokenPipeError
+
+    monkeypatch.setattr("pgrun.sweep.display._PLAIN_LINE_SECONDS", 0)
+    monkeypatch.setattr("pgrun.sweep.display.print", closed, raising=False)
+    assert train("episodes=16")[0].status == "finished"
+
+
+def test_seeds_that_had_stopped_stay_with_their_setting(train, command):
+    runs = train("experiment=textbook episodes=250 stop_at=70 num_seeds=10 output_dir=runs")
+    assert 0 < sum(run.episodes < 250 for run in runs) < 10
+    command("resume runs episodes=300")
+    command("report runs")
+    assert [row["seeds"] for row in csv_rows("runs/report/results.csv")] == ["10"]

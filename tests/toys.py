@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 from torch import nn
 
@@ -157,3 +158,19 @@ class NoisyNet(nn.Sequential):
             nn.Linear(8, num_outputs),
         )
         super().__init__(*layers)
+
+
+class FlakyLoss:
+    """Draws random numbers, lowers its optimiser's rate, and raises once if a file says so."""
+
+    def __init__(self):
+        self.weight = torch.ones(1, requires_grad=True)
+        self.optimiser = torch.optim.SGD([self.weight], lr=1.0)
+
+    def __call__(self, steps):
+        (group,) = self.optimiser.param_groups
+        if group["lr"] < 0.7 and os.path.exists("fail"):
+            os.remove("fail")
+            raise OSError("a passing fault")
+        group["lr"] *= 0.9
+        return group["lr"] * (steps.outputs * torch.randn_like(steps.outputs)).sum()

@@ -155,7 +155,10 @@ class Comparison:
         self, setting: Setting, metric: str, statistic: statistics.Statistic = interquartile_mean
     ) -> Band | None:
         points = np.unique(np.linspace(0, self.budget, _CURVE_POINTS + 1)[1:].round().clip(1))
-        if not (values := self.table(setting, metric, points)).size:
+        # Only from where every seed has a value: an evaluation says nothing of what came before it.
+        firsts = [getattr(h.curve(metric), self.axis)[:1] for h in setting.counted]
+        points = points[points >= np.concatenate([[0], *firsts]).max()]
+        if not len(points) or not (values := self.table(setting, metric, points)).size:
             return None
         return Band(
             points, statistic(values), *statistics.interval(values, statistic, _CURVE_RESAMPLES)

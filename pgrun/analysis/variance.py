@@ -65,7 +65,7 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
         estimator = Estimator(context)
         learns = variant.baseline.target or variant.baseline.name in ("running", "linear", "value")
         for episodes in fitting * (_FITTING_PASSES if learns else 0):
-            estimator.baseline.fit(episodes, estimator.weigh(episodes).returns)
+            estimator.fit(episodes, estimator.weigh(episodes).returns)
         return estimator
 
     def gradients(estimator: Estimator, weights: Sequence[torch.Tensor]) -> np.ndarray:

@@ -55,7 +55,7 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
             if not for_hydra:
                 check_devices(unfinished, envs)
             if changes:
-                directory.lay_out(root, unfinished)
+                directory.lay_out(root, runs)  # the finished too, or a report would tell them apart
             print(banner(unfinished, envs), flush=True)
             if for_hydra:
                 _launch(root, unfinished, for_hydra)

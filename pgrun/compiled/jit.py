@@ -27,6 +27,8 @@ Function = Callable[..., Any]
 _KNOWN_TO_NUMBA = {"numba", "numpy", "scipy", *sys.stdlib_module_names}
 # Compiler options and intrinsics shape the machine code too, but no walk reaches them.
 _SALT = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "lanes.py"))
+# Marks a digest that cannot see into something, such as a user's Enum or vectorised function.
+_UNCACHEABLE = "_uncacheable"
 _cpu_functions: dict[str, Any] = {}
 
 
@@ -49,7 +51,10 @@ def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) 
         if isinstance(value, FunctionType) and not _is_library(value.__module__):
             return link_function(value)
         if callable(value):
-            return value, getattr(value, "__name__", type(value).__name__)
+            home = getattr(value, "__module__", type(value).__module__)
+            if _is_library(home) or str(home).startswith("pgrun."):
+                return value, getattr(value, "__name__", "")
+            return value, f"{id(value)}{_UNCACHEABLE}"
         with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
             return value, repr(value)
 
@@ -76,12 +81,14 @@ def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) 
         visible = {**source.__globals__, **(replace if _is_ours(source) else {})}
         used = {name: link_value(visible[name], names) for name in names if name in visible}
         cells = [link_value(cell.cell_contents, names) for cell in source.__closure__ or ()]
+        defaults = [link_value(value, names) for value in source.__defaults__ or ()]
         contents = (
             [(code.co_code, code.co_names, _plain_constants(code)) for code in codes],
-            [digest for _, digest in (*used.values(), *cells)],
-            (source.__module__, source.__defaults__, source.__dict__),
+            [digest for _, digest in (*used.values(), *cells, *defaults)],
+            (source.__module__, source.__dict__),
         )
         digest = hashlib.sha256(_SALT + repr(contents).encode()).hexdigest()[:16]
+        digest += _UNCACHEABLE * (_UNCACHEABLE in repr(contents))
         copy = FunctionType(
             source.__code__,
             visible | {name: value for name, (value, _) in used.items()},
@@ -100,7 +107,8 @@ def cpu_kernel(function: Function, **replace: Any) -> Function:
     kernel = link(function, _compile_for_cpu, replace)
     # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
     with contextlib.suppress(RuntimeError):
-        kernel.enable_caching()
+        if not kernel.py_func.__qualname__.endswith(_UNCACHEABLE):
+            kernel.enable_caching()
     return kernel
 
 

@@ -79,6 +79,13 @@ class Estimator(Composite):
         (gradient,) = torch.autograd.grad(loss, parameters)
         return Estimate(gradient, terms.detach(), scores.entropy.detach(), extra)
 
+    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+        """Learn from a batch, once its gradient has been taken."""
+        metrics = self.baseline.fit(episodes, returns)
+        if self._extra_loss:
+            self._extra_loss.next_batch()
+        return metrics
+
 
 def describe(episodes: Episodes, weighing: Weighing, estimate: Estimate) -> Metrics:
     """The metrics of docs/metrics.md that the estimator supplies."""

@@ -1,5 +1,6 @@
 """A user's own `torch.nn.Module` as the network. It serves a population of one."""
 
+import contextlib
 import copy
 import math
 
@@ -24,6 +25,7 @@ class ModuleNetwork:
         self._module = nn.Sequential(nn.Unflatten(1, observation_shape), module).eval()
         self._trained = {n: p for n, p in self._module.named_parameters() if p.requires_grad}
         self.size = sum(parameter.numel() for parameter in self._trained.values())
+        self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
         self.columns = np.arange(self.size)
         if not self.size:
             raise UsageError(f"{type(module).__name__} has no parameters to train.")
@@ -47,7 +49,13 @@ class ModuleNetwork:
             for (name, parameter), piece in zip(self._trained.items(), pieces, strict=True)
         }
         fixed = {name: value.to(inputs.device) for name, value in self._fixed().items()}
-        return steps_last(torch.func.functional_call(self._module, named | fixed, inputs))
+        # cuDNN will not differentiate a recurrent layer in eval mode.
+        with (
+            torch.backends.cudnn.flags(enabled=False)
+            if self._is_recurrent
+            else contextlib.nullcontext()
+        ):
+            return steps_last(torch.func.functional_call(self._module, named | fixed, inputs))
 
     def as_module(self, compact_parameters: Tensor) -> nn.Module:
         module = copy.deepcopy(self._module)

@@ -1,6 +1,7 @@
 """Rollouts of compiled dynamics on a GPU: one thread plays one whole episode."""
 
 import functools
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from pgrun.rollout.episode_loop import bindings, play_together
 
 # One warp a block spreads a few thousand episodes over every multiprocessor.
 _THREADS_PER_BLOCK = 32
+_device_functions: dict[str, Any] = {}
 
 
 def _claim_rows(cursor: Any, count: int) -> int:
@@ -30,8 +32,17 @@ def play_kernel(dynamics: Dynamics) -> Any:
     """The CPU's episode loop, with scalar arithmetic and an atomic cursor into the shared log."""
     scalar = {name: value for name, value in vars(single_lane).items() if not name.startswith("_")}
     replace = scalar | bindings(dynamics) | {"claim_rows": _claim_rows}
-    play = link(play_together, cuda.jit(device=True), replace)
+    return _kernel_around(link(play_together, _compile_for_device, replace))
 
+
+def _compile_for_device(function: FunctionType) -> Any:
+    if function.__qualname__ not in _device_functions:
+        _device_functions[function.__qualname__] = cuda.jit(device=True)(function)
+    return _device_functions[function.__qualname__]
+
+
+@functools.cache
+def _kernel_around(play: Any) -> Any:
     def kernel(task: Any, network: Any, space: Any, books: Any, log: Any, scratch: Any) -> None:
         episode = cuda.grid(1)
         if episode < len(task[0]):
@@ -80,7 +91,8 @@ class CudaRollout(Rollout):
         while True:
             arguments = self.arguments(schedule, purpose)
             # torch and Numba both use the default stream, which keeps their work in order.
-            self._kernel[blocks, _THREADS_PER_BLOCK](*self._for_kernel(arguments))
+            with cuda.gpus[self._device.index or 0]:
+                self._kernel[blocks, _THREADS_PER_BLOCK](*self._for_kernel(arguments))
             books, (cursor, places, *logged) = arguments[3:5]
             if (steps := int(cursor)) <= len(places):
                 break
@@ -95,9 +107,3 @@ class CudaRollout(Rollout):
             self._empty((steps, 0), np.bool_), rewards,
             schedule[:, RUN].copy(), *(book.cpu().numpy() for book in books[:4]),
         )  # fmt: skip
-
-
-@functools.cache
-def select_device(index: int) -> None:
-    torch.cuda.set_device(index)
-    cuda.select_device(index)

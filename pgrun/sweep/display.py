@@ -1,5 +1,6 @@
 """What the terminal shows while training: the estimator in effect, and one progress bar."""
 
+import contextlib
 import shlex
 import sys
 import threading
@@ -24,6 +25,11 @@ _EXTRAS = (
     "entropy_bonus", "normalize_advantages", "normalize_observations", "clip_grad_norm", "lr_decay",
     "shared_start",
 )  # fmt: skip
+
+
+def unheard_is_fine() -> contextlib.suppress:
+    """A closed terminal or pipe, or a log on a full disk, is no reason to stop training."""
+    return contextlib.suppress(OSError)
 
 
 def resume_command(root: Path) -> str:
@@ -117,7 +123,8 @@ class Display:
     def say_once(self, text: str, key: str | None = None) -> None:
         if (key or text) not in self._said:
             self._said.add(key or text)
-            self._bar.write(text, file=sys.stderr)
+            with unheard_is_fine():
+                self._bar.write(text, file=sys.stderr)
 
     def give_up(self, run: Run) -> None:
         self._table[0, self._rows[run.path]] = 1
@@ -134,7 +141,10 @@ class Display:
             self._bar.set_description_str(self._describe(now - self._began))
         elif now - self._printed >= _PLAIN_LINE_SECONDS:
             self._printed = now
-            print(f"{self._table[0].mean():4.0%} {self._describe(now - self._began)}", flush=True)
+            with unheard_is_fine():
+                print(
+                    f"{self._table[0].mean():4.0%} {self._describe(now - self._began)}", flush=True
+                )
 
     def _describe(self, seconds: float) -> str:
         shares, episodes, steps, returns = self._table

@@ -50,10 +50,15 @@ def populations(runs: Sequence[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
+def _trains_alone(settings: Settings) -> bool:
+    """Users' classes are written for one run."""
+    return bool(settings.net.target or settings.baseline.target or settings.loss.target)
+
+
 def largest_piece(runs: Sequence[Run], env: EnvFacts, device: torch.device) -> int:
     shared = runs[0].settings
-    if shared.net.target or shared.baseline.target or shared.loss.target:
-        return 1  # users' classes are written for one run
+    if _trains_alone(shared):
+        return 1
     each = max(_bytes_per_run(run.settings, env, device) for run in runs)
     if device.type == "cuda":
         return max(torch.cuda.mem_get_info(device)[0] // 2 // each, 1)
@@ -75,8 +80,9 @@ def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Pie
     for group in groups:
         shared = group[0].settings
         env = envs(shared)
+        together = 1 if _trains_alone(shared) else len(group)
         device = choose_device(
-            shared, is_compiled(shared, env), len(group), parameter_count(shared, env)
+            shared, is_compiled(shared, env), together, parameter_count(shared, env)
         )
         count = -(-len(group) // largest_piece(group, env, device))
         # With many populations there is work for every core already, and splitting only adds overhead.

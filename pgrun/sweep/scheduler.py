@@ -10,12 +10,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pgrun.compiled.jit import load_compiler
+from pgrun.errors import UsageError
 from pgrun.processes import Child, Cores, torch_as_pgrun_needs
 from pgrun.recorder import Progress
 from pgrun.stopping import StopRequest
-from pgrun.store.files import StorageError
 from pgrun.store.run import Run
-from pgrun.sweep.display import Display, resume_command
+from pgrun.sweep.display import Display, resume_command, unheard_is_fine
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.pieces import Piece, plan_pieces
 from pgrun.sweep.worker import Compiling, Ended, Message, serve, train_piece
@@ -30,15 +30,14 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
             with Display(pieces) as display:
                 scheduler = _Scheduler(pieces, cores, stop, display)
                 scheduler.run()
-            if scheduler.storage_error:
-                raise StorageError(
-                    f"{scheduler.storage_error} Once it can be written: {resume_command(root)}"
+            if scheduler.fatal_error:
+                raise UsageError(
+                    f"{scheduler.fatal_error} Once that is put right: {resume_command(root)}"
                 )
             if not stop.flag.value:
                 return
-            print(
-                f"Stopped, with checkpoints saved. To continue: {resume_command(root)}", flush=True
-            )
+            with unheard_is_fine():
+                print(f"Stopped and saved. To continue: {resume_command(root)}", flush=True)
         # The signal's own handler let the process live, as submitit's does for SIGTERM.
         runs = _still_to_train(runs)
 
@@ -53,7 +52,7 @@ class _Scheduler:
     ) -> None:
         self._cores, self._stop, self._display = cores, stop.flag, display
         self._waiting = deque(pieces)
-        self.storage_error: str | None = None
+        self.fatal_error: str | None = None
 
     def run(self) -> None:
         runs = [run for piece in self._waiting for run in piece.runs]
@@ -108,15 +107,19 @@ class _Scheduler:
             self._display.update(piece, message)
         elif isinstance(message, Compiling):
             self._display.say_once("Compiling. This happens only once, and takes a few seconds.")
-        elif message.is_storage_error:
-            self.storage_error = self.storage_error or message.error
+        elif message.error and message.stops_everything:
+            self.fatal_error = self.fatal_error or message.error
             self._stop.value = True
-        elif message.error and len(piece.runs) > 1:
-            # Any of the runs may be to blame. Halving finds it, and the rest go on from their checkpoints.
-            self._waiting.extendleft(Piece(_still_to_train(piece.runs), piece.device).halves())
         elif message.error:
-            (run,) = piece.runs
-            run.write_summary(replace(run.read_summary(), status="failed", error=message.error))
-            self._display.give_up(run)
+            self._assign_blame(piece, message.error)
             if message.trace:
                 self._display.say_once(message.trace.rstrip(), key=message.error)
+
+    def _assign_blame(self, piece: Piece, error: str) -> None:
+        suspects = [run for run in piece.runs if not run.is_finished]
+        if len(piece.runs) > 1:
+            # Halving finds the run at fault, and the rest go on from their checkpoints.
+            self._waiting.extendleft(Piece(suspects, piece.device).halves())
+        elif not (run := piece.runs[0]).is_finished:
+            run.write_summary(replace(run.read_summary(), status="failed", error=error))
+            self._display.give_up(run)

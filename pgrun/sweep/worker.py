@@ -7,6 +7,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from pgrun.compiled.jit import on_first_compile
 from pgrun.errors import UsageError
 from pgrun.population import Population
@@ -25,7 +27,7 @@ class Compiling:
 class Ended:
     error: str | None = None
     trace: str | None = None
-    is_storage_error: bool = False
+    stops_everything: bool = False  # no run is at fault, and none could go on
 
 
 Message = Progress | Compiling | Ended
@@ -38,7 +40,9 @@ def train_piece(piece: Piece, cores: Cores, stop: Any, send: Callable[[Message],
             with contextlib.closing(population):
                 train(population, Recorder(piece.runs, population, stop, send))
     except UsageError as error:
-        return Ended(str(error), is_storage_error=isinstance(error, StorageError))
+        return Ended(str(error), stops_everything=isinstance(error, StorageError))
+    except torch.AcceleratorError as error:  # which leaves the GPU unusable to this process
+        return Ended(f"The GPU failed: {str(error).splitlines()[0]}.", stops_everything=True)
     except Exception as error:
         headline = f"{type(error).__name__}: {error}".partition("\n")[0]
         return Ended(headline, traceback.format_exc())

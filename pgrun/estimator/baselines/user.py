@@ -30,7 +30,7 @@ class UserBaseline(Baseline):
         return values.detach().to(returns)
 
     def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
-        if not hasattr(self._user.instance, "fit"):
-            return {}
-        metrics = self._user.call("fit", steps_of(episodes), returns.clone()) or {}
+        has_fit = hasattr(self._user.instance, "fit")
+        metrics = (has_fit and self._user.call("fit", steps_of(episodes), returns.clone())) or {}
+        self._user.next_batch()
         return {str(name): np.array([torch.as_tensor(v).item()]) for name, v in metrics.items()}
