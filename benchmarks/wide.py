@@ -83,7 +83,7 @@ def main() -> None:
     for name, (line, peer) in JOBS.items():
         if not name.startswith(tuple(options.only or [""])):
             continue
-        time_pgrun(f"{line} updates=1 episodes=null")
+        time_pgrun(f"{line} updates=1")
         ours = time_pgrun(line)
         text = f"{name:24}{ours.seconds:6.2f} s {1e6 / ours.steps_per_second:8.2f} µs a step"
         if peer and options.peers:

@@ -40,6 +40,9 @@ optimizer: adam
 update: batch
 episodes_per_update: null
 steps_per_update: null
+# A recipe's `batch` and `budget` apply only if none of their keys is set at the top level.
+batch:
+  episodes_per_update: 8
 shared_start: false
 
 entropy_bonus: 0.0
@@ -53,6 +56,7 @@ loss:
 episodes: null
 steps: null
 updates: null
+budget: {}
 stop_at: null
 eval_every: null
 eval_episodes: 10

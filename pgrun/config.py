@@ -152,8 +152,6 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     tree = dict(given)
     for name in ("net", "baseline", "loss"):
         tree[name] = _gather_kwargs(tree.get(name) or {})
-    if isinstance(tree["baseline"], str):
-        tree["baseline"] = {"name": tree["baseline"]}
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}

@@ -1,6 +1,7 @@
 """The error that users are meant to read."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -18,5 +19,5 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 
 def missing_extra(what: str, extra: str) -> UsageError:
     return UsageError(
-        f'{what} needs the {extra} extra. In pgrun\'s folder: pip install ".[{extra}]"'
+        f'{what} needs the {extra} extra. In pgrun\'s folder: {sys.executable} -m pip install ".[{extra}]"'
     )

@@ -19,6 +19,10 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def span(low: float, high: float) -> str:
+    return "-" if math.isnan(low) else f"{number(low)} to {number(high)}"
+
+
 def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     """The first `text_columns` are aligned left and the rest right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

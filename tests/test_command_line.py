@@ -29,7 +29,7 @@ REFUSALS = {
     "lr=inf": "lr=inf",
     "lr=fast": "lr=fast",
     "episodes=2.5": "whole number",
-    "episodes=null": "no budget",
+    "budget.episodes=null": "no budget",
     "seed=-1": "seed=-1",
     "returns=togo": "Did you mean to_go?",
     "baseline=valeu": "Did you mean value?",
@@ -67,7 +67,8 @@ REFUSALS = {
     "-m lr=range(0)": "no values",
     "resum": "Did you mean resume?",
     "gamma 0.9": "key=value",
-    "--gamma=0.9": "--help",
+    "--gamma=0.9": "key=value",
+    "batch=4": "episodes_per_update",
     "--config-dir absent": "not a directory",
     "eval absent": "not a directory",
     "report .": "no pgrun run",
@@ -83,7 +84,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(refusal, line, expected):
 
 def test_a_missing_extra_is_named():
     code = "import sys; sys.modules['Box2D'] = None; from pgrun.cli.main import main; sys.stderr = sys.stdout; main(['env=lunarlander'])"
-    assert 'pip install ".[box2d]"' in python(code)
+    assert '-m pip install ".[box2d]"' in python(code)
 
 
 def test_an_unwritable_directory(refusal):
@@ -160,13 +161,16 @@ def test_every_tuned_recipe_is_valid(env):
 def test_a_users_yaml_wins_however_it_was_saved(command, encoding):
     files = {
         "env/cartpole.yaml": "id: CartPole-v0  # café\n",
-        "experiment/mine.yaml": "# @package _global_\ndefaults:\n  - plain\n  - _self_\nlr: 3e-4\nepisodes: 1_000\n",
+        "experiment/mine.yaml": "# @package _global_\ndefaults:\n  - plain\n  - _self_\nlr: 3e-4\nsteps: 1_000\n",
     }
     for name, text in files.items():
         Path("conf", name).parent.mkdir(parents=True)
         Path("conf", name).write_text(text, encoding, newline="\r\n")
     shown = yaml.safe_load(command("--config-dir conf experiment=mine --cfg job")[1])
-    assert (shown["env"]["id"], shown["lr"], shown["episodes"]) == ("CartPole-v0", 3e-4, 1000)
+    assert (shown["env"]["id"], shown["lr"]) == ("CartPole-v0", 3e-4)
+    assert (shown["steps"], shown["episodes"]) == (1000, None), (
+        "a file's budget replaces the recipe's"
+    )
 
 
 def test_a_users_top_level_file_is_used_or_they_are_told(command, refusal):

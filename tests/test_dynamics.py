@@ -1,5 +1,6 @@
 """Compiled dynamics against Gymnasium's, and users' own dynamics."""
 
+import dataclasses
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,7 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from helpers import collect, population_for, python, set_parameters, settings_for
 
 from pgrun.compiled.jit import cpu_kernel
-from pgrun.envs import integer, normal, uniform
+from pgrun.envs import integer, normal, register, uniform
 from pgrun.envs.catalogue import COMPILED, inspect_env
 from pgrun.errors import UsageError
 
@@ -143,3 +144,16 @@ def test_what_the_digest_cannot_see_into_is_not_cached():
             f"import enum\nclass Pay(enum.IntEnum):\n    STEP = {price}\ndef pay():\n    return Pay.STEP + 0\n"
         )
         assert int(python(code)) == price
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake", "expected"),
+    [
+        ("observe", lambda state, observation: state, "return nothing"),
+        ("step", lambda *_: (True, 0.5), "(reward, terminated)"),
+    ],
+)
+def test_mistakes_in_dynamics_are_named_before_compiling(refusal, name, mistake, expected):
+    dynamics = dataclasses.replace(dynamics_of("toys:Chain-v0"), **{name: mistake})
+    register(f"Wrong_{name}-v0", dynamics, gym.spaces.Box(0, 1, (3,)), gym.spaces.Discrete(2))
+    assert expected in refusal(f"env=gym env.id=Wrong_{name}-v0")

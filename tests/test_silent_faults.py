@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 import toys
+from gymnasium import spaces
 from helpers import collect, gradient_of, population_for, set_parameters, settings_for
 
 import pgrun
 from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.observations import observation_flattener
 from pgrun.estimator.weights import normalised
 from pgrun.randomness import derived_seed
 from pgrun.store.checkpoint import read_checkpoint
@@ -245,3 +247,30 @@ def test_learning_rate_decays_linearly(train):
         0.005,
         0.0025,
     ]
+
+
+@pytest.mark.parametrize("name", [name for name in toys.SPACES if name != "text"])
+def test_observations_flatten_as_in_gymnasium(name):
+    space = toys.SPACES[name]
+    space.seed(0)
+    for observation in (space.sample() for _ in range(20)):
+        np.testing.assert_array_equal(
+            observation_flattener(space)(observation), spaces.flatten(space, observation)
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "observation"),
+    [
+        ("image", np.zeros((3, 2, 1))),
+        ("box", np.zeros(1)),
+        ("box", 0.5),
+        ("discrete", -2),
+        ("discrete", 0.5),
+        ("multi_discrete", [[2, 1], [0, 0]]),
+        ("nested", {"push": [0, 0]}),
+    ],
+)
+def test_an_observation_that_does_not_fit_is_refused(name, observation):
+    with pytest.raises(pgrun.UsageError, match="does not fit"):
+        observation_flattener(toys.SPACES[name])(observation)

@@ -10,5 +10,7 @@ init:
 optimizer: sgd
 lr: 1.220703125e-4  # 2^-13
 gamma: 1.0
-episodes_per_update: 1
-episodes: 1000
+batch:
+  episodes_per_update: 1
+budget:
+  episodes: 1000

@@ -4,5 +4,7 @@ defaults:
   - /net: medium
   - /baseline: none
 
-episodes_per_update: 8
-episodes: 2000
+batch:
+  episodes_per_update: 8
+budget:
+  episodes: 2000

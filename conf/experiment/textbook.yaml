@@ -7,5 +7,7 @@ defaults:
 
 gamma: 0.98
 lr: 1.0e-3
-episodes_per_update: 1
-episodes: 1000
+batch:
+  episodes_per_update: 1
+budget:
+  episodes: 1000

@@ -13,10 +13,11 @@ from pgrun.analysis.curves import RETURN, History
 from pgrun.analysis.statistics import FEWEST_FOR_INTERVAL, interquartile_mean
 from pgrun.config import defining_values
 from pgrun.errors import UsageError, suggest
-from pgrun.text import spelled
+from pgrun.text import shown_path, spelled
 
 _CURVE_POINTS, _CURVE_RESAMPLES = 100, 400
 _PLENTY_OF_SEEDS = 10
+_CHANGES_THE_TASK = ("env.max_episode_steps", "env.kwargs", "env.wrappers")
 
 
 @dataclasses.dataclass
@@ -67,8 +68,6 @@ def _values(history: History) -> dict[str, Any]:
     for key in ("baseline", "net", "loss"):
         values[key] = values.pop(f"{key}._target_") or values.get(f"{key}.name")
         values.pop(f"{key}.name", None)
-    # The layers say all there is to say of a built-in network.
-    values["net"] = history.run.settings.net.target
     del values["seed"]
     return values
 
@@ -105,6 +104,15 @@ class Comparison:
         values = [_values(history) for history in histories]
         keys = dict.fromkeys(key for run in values for key in run)
         self.varied = [key for key in keys if len({repr(run.get(key)) for run in values}) > 1]
+        for key in (
+            "net.hidden",
+            "net.activation",
+        ):  # left out where the network's name implies them
+            names = {run["net"] for run in values}
+            if key in self.varied and len({(run["net"], repr(run[key])) for run in values}) == len(
+                names
+            ):
+                self.varied.remove(key)
         groups: dict[str, tuple[dict[str, Any], dict[int, History]]] = {}
         for history, run in sorted(
             zip(histories, values, strict=True), key=lambda pair: pair[0].reach("steps")
@@ -124,12 +132,14 @@ class Comparison:
     def _common_budget(self) -> float:
         counted = [history for setting in self.settings for history in setting.counted]
         furthest = max((history.reach(self.axis) for history in counted), default=0.0)
-        limiting = [h.reach(self.axis) for h in counted if not (h.has_failed or h.stopped_at_goal)]
-        budget = min(limiting, default=furthest)
-        if budget < 0.9 * furthest:
+        limiting = [h for h in counted if not (h.has_failed or h.stopped_at_goal)]
+        if not limiting:
+            return furthest
+        shortest = min(limiting, key=lambda history: history.reach(self.axis))
+        if (budget := shortest.reach(self.axis)) < 0.9 * furthest:
             self.notes.append(
-                f"Some runs went on to {furthest:,.0f} {self.axis}; "
-                "all are compared at the budget that all reached."
+                f"Some runs went on to {furthest:,.0f} {self.axis}. "
+                f"All are compared where the shortest ends: {shown_path(shortest.run.path)}"
             )
         return budget
 
@@ -192,6 +202,8 @@ class Comparison:
         )
 
     def _add_notes(self) -> None:
+        if tasks := [key for key in self.varied if key.startswith(_CHANGES_THE_TASK)]:
+            self.notes.append(f"{', '.join(tasks)} differs, so these rows may be different tasks.")
         if any(setting.failed for setting in self.settings):
             self.notes.append(
                 "From its failure on, a failed seed counts as the worst return that any run had."

@@ -2,12 +2,11 @@
 
 import contextlib
 import math
-import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
 from msgspec.structs import replace
@@ -23,9 +22,9 @@ from pgrun.processes import torch_as_pgrun_needs, usable_cores
 from pgrun.randomness import TESTING
 from pgrun.rollout.batches import make_rollout, schedule
 from pgrun.store.directory import existing, find_runs
-from pgrun.store.files import write_whole
+from pgrun.store.files import write_json
 from pgrun.sweep.pieces import largest_piece, populations
-from pgrun.text import number, shown_path, table
+from pgrun.text import number, shown_path, span, table
 
 # Episodes for each run in one go, which bounds the memory that their steps take.
 _EPISODES_AT_ONCE = 50
@@ -46,49 +45,50 @@ def evaluate(
         print(f"Skipped {shown_path(run.path)}, which has no checkpoint.", file=sys.stderr)
     saved = {run.path: open_saved(run.path, which, trust) for run in ready}
 
-    rows = {}
+    rows, failed = {}, False
     with torch_as_pgrun_needs():
         if video:
-            record(
-                open_only_run(root, which, trust),
-                greedy,
-                Path(os.path.expanduser(video)).absolute(),
-            )
+            record(open_only_run(root, which, trust), greedy, Path(video).expanduser().absolute())
         for group in populations([one.run for one in saved.values()]):
-            for one, returns in _play([saved[run.path] for run in group], episodes, greedy):
-                low, high = statistics.interval(returns, statistics.mean).tolist()
-                result = {
-                    "checkpoint": which,
-                    "trained_episodes": one.kept.episodes,
-                    "greedy": greedy,
-                    "episodes": episodes,
-                    "mean_return": float(returns.mean()),
-                    "interval": None if math.isnan(low) else [low, high],
-                    "returns": returns.tolist(),
-                }
-                write_whole(
-                    one.run.path / "eval.json",
-                    msgspec.json.format(msgspec.json.encode(result)) + b"\n",
+            try:
+                for one, returns in _play([saved[run.path] for run in group], episodes, greedy):
+                    rows[one.run.path] = _save(one, returns, which, greedy)
+            except Exception as error:
+                if len(saved) == 1:
+                    raise
+                failed = True
+                print(
+                    error if isinstance(error, UsageError) else traceback.format_exc(),
+                    file=sys.stderr,
                 )
-                spread = "-" if math.isnan(low) else f"{number(low)} to {number(high)}"
-                rows[one.run.path] = [
-                    shown_path(one.run.path),
-                    f"{one.kept.episodes:,}",
-                    number(returns.mean()),
-                    spread,
-                ]
     print(
         f"{episodes} {'greedy' if greedy else 'sampled'} episodes of checkpoint {which}, in eval.json"
     )
-    print(
-        table(
-            [
-                ["run", "trained episodes", "mean return", "95% interval"],
-                *map(rows.__getitem__, saved),
-            ],
-            1,
-        )
-    )
+    lines = [rows.get(path, [shown_path(path), "-", "not evaluated", "-"]) for path in saved]
+    print(table([["run", "trained episodes", "mean return", "95% interval"], *lines], 1))
+    if failed:
+        raise UsageError(f"{len(saved) - len(rows)} of {len(saved)} runs could not be evaluated.")
+
+
+def _save(saved: Saved, returns: np.ndarray, which: str, greedy: bool) -> list[str]:
+    """Write eval.json, and give the run's row of the table."""
+    low, high = statistics.interval(returns, statistics.mean).tolist()
+    result = {
+        "checkpoint": which,
+        "trained_episodes": saved.kept.episodes,
+        "greedy": greedy,
+        "episodes": len(returns),
+        "mean_return": float(returns.mean()),
+        "interval": None if math.isnan(low) else [low, high],
+        "returns": returns.tolist(),
+    }
+    write_json(saved.run.path / "eval.json", result)
+    return [
+        shown_path(saved.run.path),
+        f"{saved.kept.episodes:,}",
+        number(returns.mean()),
+        span(low, high),
+    ]
 
 
 def _play(

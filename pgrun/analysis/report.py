@@ -14,7 +14,7 @@ from pgrun.errors import UsageError, suggest
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import write_whole, writing
 from pgrun.store.run import Run
-from pgrun.text import csv_bytes, number, shown_path, spelled, table
+from pgrun.text import csv_bytes, number, shown_path, span, spelled, table
 
 _MOST_TERMINAL_ROWS = 50
 
@@ -46,15 +46,18 @@ def ranked_rows(comparison: Comparison) -> list[list[str]]:
     ]
     for rank, s in enumerate(comparison.settings, 1):
         seeds = f"{len(s.histories)}" + f" ({s.unfinished} unfinished)" * bool(s.unfinished)
-        interval = "-" if math.isnan(s.low) else f"{number(s.low)} to {number(s.high)}"
         rows.append([
             str(rank), *map(spelled, s.values.values()), seeds, str(s.failed), number(s.score),
-            interval, number(s.area), share(s.solved), number(s.steps_to_solve), share(s.best_beats),
+            span(s.low, s.high), number(s.area), share(s.solved), number(s.steps_to_solve),
+            share(s.best_beats),
         ])  # fmt: skip
     return rows
 
 
 def _print_ranking(comparison: Comparison) -> None:
+    if not comparison.budget:
+        print(f"\n{comparison.env_id}: no run has logged an episode, so there is nothing to rank.")
+        return
     rows = ranked_rows(comparison)
     print(
         f"\n{heading(comparison)}\n{table(rows[: _MOST_TERMINAL_ROWS + 1], 1 + len(comparison.varied))}"

@@ -11,8 +11,9 @@ from pgrun.actions import LOW
 from pgrun.analysis.saved import Saved, open_only_run, restore
 from pgrun.compiled.threads import Threads
 from pgrun.config import to_dict
+from pgrun.envs.action_spaces import ActionAdapter, flat_mask
 from pgrun.envs.catalogue import inspect_env
-from pgrun.envs.spaces import ActionAdapter, flat_mask, observation_flattener
+from pgrun.envs.observations import observation_flattener
 from pgrun.policy.distribution import FORBIDDEN
 from pgrun.policy.moments import standardise
 from pgrun.processes import torch_as_pgrun_needs

@@ -179,7 +179,8 @@ class Composer:
         extra = group.startswith("hydra/") and re.match("ray|submitit|joblib|optuna", choice)
         if extra and not any(option.startswith(extra[0]) for option in options):
             return str(missing_extra(f"{group}={choice}", extra[0]))
-        return f"There is no {group}={choice}. {suggest(choice, options)}"
+        own = "" if group.startswith("hydra") else " For a file of your own, add --config-dir."
+        return f"There is no {group}={choice}. {suggest(choice, options)}{own}"
 
 
 def _task_tree(config: DictConfig) -> Tree:
@@ -206,16 +207,25 @@ def task_tree(config: DictConfig) -> Tree:
     return resolved(_task_tree(config), config)
 
 
-def typed_beats_recipe(tree: Tree, arguments: Sequence[str]) -> Tree:
-    """A typed budget or batch size replaces the recipe's, whatever kind that was."""
-    typed = {argument.partition("=")[0].lstrip("+") for argument in arguments}
-    for kinds in (BUDGETS, BATCH_SIZES):
-        if any(tree.get(kind) is not None for kind in typed.intersection(kinds)):
-            tree = tree | {kind: None for kind in kinds if kind not in typed}
+def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:
+    """Typed values replace a file's, and a file's replace the recipe's, whatever their kind."""
+    typed, tree = {argument.partition("=")[0].lstrip("+") for argument in arguments}, dict(tree)
+    for section, kinds in (("budget", BUDGETS), ("batch", BATCH_SIZES)):
+        recipes = tree.pop(section, None) or {}
+        if not isinstance(recipes, dict):
+            raise UsageError(f"{section} is a recipe's section. Set {' or '.join(kinds)} instead.")
+        given = {kind: tree[kind] for kind in kinds if tree.get(kind) is not None}
+        chosen = {kind: given[kind] for kind in typed.intersection(given)} or given or recipes
+        tree |= dict.fromkeys(kinds) | chosen
     return tree
 
 
 def settings_of(tree: Tree, arguments: Sequence[str]) -> Settings:
     if isinstance(tree.get("env"), dict) and tree["env"].get("id") in (None, "???"):
         raise UsageError("env=gym needs an id, as in env=gym env.id=Taxi-v4.")
-    return parse_settings(typed_beats_recipe(tree, arguments))
+    for group in ("env", "net", "baseline"):
+        if isinstance(choice := tree.get(group), str):
+            raise UsageError(
+                f"In a file, choose {group} in the defaults list, as `- override /{group}: {choice}`."
+            )
+    return parse_settings(_one_budget_and_batch_size(tree, arguments))

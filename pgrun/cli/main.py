@@ -6,7 +6,7 @@ import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def train_from_python(arguments: Sequence[str]) -> "list[RunResult]":
-    if isinstance(arguments, str):
+    if isinstance(arguments, str | Mapping):
         raise UsageError('pgrun.train takes a list, such as ["env=cartpole", "gamma=0.98"].')
     return _train(arguments, fresh_process=False)
 

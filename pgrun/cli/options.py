@@ -56,6 +56,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _TrainParser(_Parser):
+    def error(self, message: str) -> NoReturn:
+        super().error(
+            f"{message}. Settings are typed as key=value, and a config folder with --config-dir"
+        )
+
     def format_help(self) -> str:
         choices = []
         for group in ("env", "experiment", "net", "baseline"):

@@ -11,8 +11,9 @@ import gymnasium as gym
 from pgrun.actions import Actions
 from pgrun.config import Env
 from pgrun.envs import acrobot, cartpole, corridor, mountain_car, pendulum  # noqa: F401 (registers)
+from pgrun.envs.action_spaces import ActionAdapter
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
-from pgrun.envs.spaces import ActionAdapter, observation_shape
+from pgrun.envs.observations import observation_shape
 from pgrun.errors import UsageError, missing_extra
 from pgrun.locate import locate
 
@@ -61,7 +62,10 @@ def make_env(settings: Env, **extra: Any) -> gym.Env[Any, Any]:
             f"env.id={settings.id}: {error} For an environment of your own, use env.id=module:Id."
         ) from None
     except ModuleNotFoundError as error:
-        raise UsageError(f"env.id={settings.id} needs a module that is missing. {error}") from None
+        raise UsageError(
+            f"env.id={settings.id}: {error.__cause__ or error}. Name a module without .py, and run "
+            "pgrun from the folder that holds it, or install it."
+        ) from None
     except TypeError as error:
         if "keyword argument" not in str(error):
             raise
@@ -106,6 +110,7 @@ def _dynamics(env: gym.Env[Any, Any], settings: Env) -> Dynamics | None:
             return None
         env = env.env
     if type(core) is DynamicsEnv:
+        core.rehearse()
         return core.dynamics
     # A factory function might have changed the object that it returns.
     is_plain = isinstance(core.spec.entry_point, type) or str(core.spec.entry_point).endswith(

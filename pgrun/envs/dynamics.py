@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from pgrun.envs.spaces import ActionAdapter
+from pgrun.envs.action_spaces import ActionAdapter
+from pgrun.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,23 +51,37 @@ class DynamicsEnv(gym.Env[np.ndarray, Any]):
         super().reset(seed=seed)
         self._rng[0] = self.np_random.integers(2**64, dtype=np.uint64)
         self.state[:] = 0
-        self.dynamics.reset(self.state, self._rng)
+        _in_place(self.dynamics.reset, self.state, self._rng)
         return self._observation(), {}
 
     @np.errstate(over="ignore")
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        reward, terminated = self.dynamics.step(
-            self.state, self._actions.flatten(action), self._rng
-        )
+        result: Any = self.dynamics.step(self.state, self._actions.flatten(action), self._rng)
+        if not (isinstance(result, tuple) and len(result) == 2 and result[1] in (False, True)):
+            raise UsageError(f"step must return (reward, terminated), and it returned {result!r}.")
+        reward, terminated = result
         return self._observation(), float(reward), bool(terminated), False, {}
+
+    def rehearse(self) -> None:
+        """One step as Python, where a mistake gives a plain error in the user's own file."""
+        self.reset(seed=0)
+        self.action_space.seed(0)
+        self.step(self.action_space.sample())
 
     def render(self) -> Any:
         return self._draw(self.state) if self._draw else None
 
     def _observation(self) -> np.ndarray:
         flat = np.zeros(gym.spaces.flatdim(self.observation_space), np.float32)
-        self.dynamics.observe(self.state, flat)
+        _in_place(self.dynamics.observe, self.state, flat)
         return flat.reshape(self.observation_space.shape or ()).astype(self.observation_space.dtype)
+
+
+def _in_place(function: Callable[..., Any], *arrays: np.ndarray) -> None:
+    if function(*arrays) is not None:
+        raise UsageError(
+            f"{function.__name__} must write into the array that it is given, and return nothing."
+        )
 
 
 def register(

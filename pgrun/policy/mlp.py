@@ -14,6 +14,7 @@ from pgrun.compiled.matmul import RELU, TANH
 from pgrun.compiled.threads import Threads
 from pgrun.policy import mlp_kernels
 from pgrun.policy.mlp_kernels import BIASES, WEIGHTS
+from pgrun.policy.parameters import copy_into
 from pgrun.policy.steps_last import steps_last
 from pgrun.segments import Segments
 
@@ -125,7 +126,7 @@ class Mlp:
                 for layer in (nn.Linear(*sizes), self._activation_layer())
             ]
         module = nn.Sequential(*layers[:-1])
-        nn.utils.vector_to_parameters(compact_parameters.clone(), module.parameters())
+        copy_into(module.parameters(), compact_parameters)
         return module
 
 

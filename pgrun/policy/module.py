@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pgrun.errors import UsageError
+from pgrun.policy.parameters import copy_into
 from pgrun.policy.steps_last import steps_last
 from pgrun.segments import Segments
 from pgrun.state import State
@@ -60,7 +61,7 @@ class ModuleNetwork:
     def as_module(self, compact_parameters: Tensor) -> nn.Module:
         module = copy.deepcopy(self._module)
         trained = [module.get_parameter(name) for name in self._trained]
-        nn.utils.vector_to_parameters(compact_parameters.clone(), trained)
+        copy_into(trained, compact_parameters)
         return module
 
     def _fixed(self) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """A network's parameters for every run of a population, as one matrix."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -31,3 +33,12 @@ class Parameters:
 
     def load_state(self, state: State) -> None:
         self.expand(state["parameters"], into=self.values)
+
+
+@torch.no_grad()
+def copy_into(parameters: Iterable[Tensor], compact: Tensor) -> None:
+    """Unlike `vector_to_parameters`, this leaves each its own storage, as torch.export wants."""
+    start = 0
+    for parameter in parameters:
+        parameter.copy_(compact[start : start + parameter.numel()].view_as(parameter))
+        start += parameter.numel()

@@ -1,6 +1,7 @@
 """Episodes of a Gymnasium environment, one after another in this process."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 
 from pgrun.compiled.jit import cpu_kernel
 from pgrun.config import Env
+from pgrun.envs.action_spaces import ActionAdapter, flat_mask
 from pgrun.envs.catalogue import EnvFacts, make_env
-from pgrun.envs.spaces import ActionAdapter, flat_mask, observation_flattener
+from pgrun.envs.observations import observation_flattener
 from pgrun.episodes import Episodes
 from pgrun.errors import UsageError
 from pgrun.policy.distribution import FORBIDDEN
@@ -103,10 +105,18 @@ class GymPlayer(Rollout):
         self, schedule: np.ndarray, purpose: int, rows: Iterable[int]
     ) -> dict[int, Played]:
         actor = functools.lru_cache(1)(self._actor)
-        return {
-            row: self._episode(actor(schedule[row, RUN]), purpose, *schedule[row].tolist())
-            for row in rows
-        }
+        try:
+            return {
+                row: self._episode(actor(schedule[row, RUN]), purpose, *schedule[row].tolist())
+                for row in rows
+            }
+        except (TypeError, ValueError) as error:
+            if re.search("unpack|keyword argument '(seed|options)'", str(error)):
+                error.add_note(
+                    "Is it written for the old gym? reset(seed=None, options=None) must return "
+                    "(observation, info), and step (observation, reward, terminated, truncated, info)."
+                )
+            raise
 
     def assemble(self, played: list[Played]) -> Episodes:
         fields = list(zip(*played, strict=True))
@@ -176,7 +186,7 @@ class GymPlayer(Rollout):
                 rewards.append(0.0)
                 break
             observation, reward, terminated, truncated, info = env.step(unflatten(mapped))
-            rewards.append(float(reward))
+            rewards.append(float(reward) if isinstance(reward, float) else _number(reward))
             if self.after_each_step:
                 self.after_each_step(env)
             if terminated or truncated:
@@ -198,3 +208,12 @@ class GymPlayer(Rollout):
         mask = flat_mask(info["action_mask"])
         self.env.actions.check_mask(mask)
         return mask
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"The environment's reward must be one number, and it was {reward!r}."
+        ) from None

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from pgrun.errors import UsageError
 
 
@@ -36,6 +38,10 @@ def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
         except OSError:
             partial.unlink(missing_ok=True)
             raise
+
+
+def write_json(path: Path, value: object) -> None:
+    write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 def append(path: Path, content: bytes) -> None:

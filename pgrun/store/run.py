@@ -12,7 +12,7 @@ import yaml
 
 from pgrun.config import BUDGETS, RECENT_EPISODES, Settings, parse_settings, to_dict
 from pgrun.errors import UsageError
-from pgrun.store.files import write_whole, writing
+from pgrun.store.files import write_json, write_whole, writing
 from pgrun.version import VERSION
 
 CONFIG, SUMMARY, CHECKPOINT = "config.yaml", "summary.json", "checkpoint.safetensors"
@@ -76,7 +76,7 @@ class Run:
         write_whole(self.path / CONFIG, text.encode())
 
     def write_summary(self, summary: Summary) -> None:
-        write_whole(self.path / SUMMARY, msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+        write_json(self.path / SUMMARY, summary)
 
     def read_summary(self) -> Summary:
         try:

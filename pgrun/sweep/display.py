@@ -104,6 +104,7 @@ class Display:
         self._at_start = np.full(
             (2, len(paths)), np.nan
         )  # share done and steps, when first heard of
+        self._is_compiling = False
         self._said: set[str] = set()
         self._began = self._printed = time.monotonic()
         devices = ", ".join(dict.fromkeys(str(piece.device) for piece in pieces))
@@ -126,12 +127,19 @@ class Display:
             with unheard_is_fine():
                 self._bar.write(text, file=sys.stderr)
 
+    def note_compiling(self) -> None:
+        self.say_once("Compiling. This happens only once, and takes a few seconds.")
+        self._is_compiling = True
+
     def give_up(self, run: Run) -> None:
         self._table[0, self._rows[run.path]] = 1
 
     def update(self, piece: Piece, progress: Progress) -> None:
         rows = [self._rows[run.path] for run in piece.runs]
         self._table[:, rows] = list(vars(progress).values())
+        if self._is_compiling and progress.steps.any():  # that wait says nothing of the speed
+            self._at_start[:], self._is_compiling = np.nan, False
+            self._began = self._printed = time.monotonic()
         self._at_start[:, rows] = np.fmin(
             self._at_start[:, rows], (progress.share_done, progress.steps)
         )
@@ -153,5 +161,5 @@ class Display:
         left = tqdm.format_interval(seconds * (1 - shares).sum() / gained) if gained else "?"
         return (
             f"{int(episodes.sum()):,} episodes, return {known.mean() if known.size else 0:.4g}, "
-            f"{tqdm.format_sizeof(stepped / seconds)} steps/s, {left} left"
+            f"{tqdm.format_sizeof(stepped / max(seconds, 1e-3))} steps/s, {left} left"
         )

@@ -106,7 +106,7 @@ class _Scheduler:
         if isinstance(message, Progress):
             self._display.update(piece, message)
         elif isinstance(message, Compiling):
-            self._display.say_once("Compiling. This happens only once, and takes a few seconds.")
+            self._display.note_compiling()
         elif message.error and message.stops_everything:
             self.fatal_error = self.fatal_error or message.error
             self._stop.value = True

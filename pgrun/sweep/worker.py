@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from numba.core.errors import NumbaError
 
 from pgrun.compiled.jit import on_first_compile
 from pgrun.errors import UsageError
@@ -45,7 +46,12 @@ def train_piece(piece: Piece, cores: Cores, stop: Any, send: Callable[[Message],
         return Ended(f"The GPU failed: {str(error).splitlines()[0]}.", stops_everything=True)
     except Exception as error:
         headline = f"{type(error).__name__}: {error}".partition("\n")[0]
-        return Ended(headline, traceback.format_exc())
+        hints = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
+        if isinstance(error, NumbaError):
+            hints.append(
+                "Numba cannot compile the dynamics. Run them as Python with env.compiled=false."
+            )
+        return Ended(". ".join([headline, *hints]), traceback.format_exc())
     return Ended()
 
 

@@ -10,5 +10,7 @@ init:
 lr: 5.0e-3
 lr_decay: true
 normalize_advantages: true
-episodes_per_update: 16
-steps: 1000000
+batch:
+  episodes_per_update: 16
+budget:
+  steps: 1000000

@@ -6,5 +6,7 @@ defaults:
 lr: 3.0e-3
 normalize_observations: true
 lr_decay: true
-episodes_per_update: 8
-episodes: 2000
+batch:
+  episodes_per_update: 8
+budget:
+  episodes: 2000

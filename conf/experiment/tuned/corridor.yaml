@@ -6,5 +6,7 @@ defaults:
 gamma: 1.0
 lr: 1.0e-2
 lr_decay: true
-episodes_per_update: 16
-episodes: 8000
+batch:
+  episodes_per_update: 16
+budget:
+  episodes: 8000

@@ -14,6 +14,8 @@ critic:
 normalize_advantages: true
 normalize_observations: true
 lr_decay: true
-episodes_per_update: 8
-steps: 500000
-updates: 2000  # whichever comes first: this one, when episodes are short
+batch:
+  episodes_per_update: 8
+budget:
+  steps: 500000
+  updates: 2000  # whichever comes first: this one, when episodes are short

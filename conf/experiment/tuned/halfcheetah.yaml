@@ -8,6 +8,8 @@ critic:
   lr: 3.0e-3
   hidden: [64, 64]
   gradient_steps: 8
-episodes_per_update: 2
-steps: 1500000
-updates: null
+batch:
+  episodes_per_update: 2
+budget:
+  steps: 1500000
+  updates: null

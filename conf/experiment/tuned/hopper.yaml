@@ -9,7 +9,9 @@ critic:
   lr: 3.0e-3
   hidden: [64, 64]
   gradient_steps: 16
-episodes_per_update: null
-steps_per_update: 4000
-steps: 1500000
-updates: null
+batch:
+  episodes_per_update: null
+  steps_per_update: 4000
+budget:
+  steps: 1500000
+  updates: null

@@ -3,6 +3,8 @@ defaults:
   - tuned/gym
   - _self_
 
-episodes_per_update: 4
-steps: 500000
-updates: null
+batch:
+  episodes_per_update: 4
+budget:
+  steps: 500000
+  updates: null

@@ -5,7 +5,9 @@ defaults:
 
 critic:
   gradient_steps: 8
-episodes_per_update: null
-steps_per_update: 2000
-steps: 1000000
-updates: null
+batch:
+  episodes_per_update: null
+  steps_per_update: 2000
+budget:
+  steps: 1000000
+  updates: null

@@ -4,6 +4,8 @@ defaults:
   - _self_
 
 gamma: 0.97
-episodes_per_update: 16
-steps: 3000000
-updates: null
+batch:
+  episodes_per_update: 16
+budget:
+  steps: 3000000
+  updates: null

@@ -1,6 +1,5 @@
-"""Between Gymnasium's spaces and the flat arrays that a policy works with."""
+"""Between Gymnasium's action spaces and the flat arrays that a policy works with."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,24 +14,6 @@ Space = spaces.Space[Any]
 
 # Environments often write "no bound" as the largest float32.
 _UNBOUNDED = 1e30
-
-
-def observation_shape(space: Space) -> tuple[int, ...]:
-    """A Box keeps its shape, for the sake of convolutions; anything else is flattened."""
-    if not space.is_np_flattenable:
-        raise UsageError(
-            f"Observations of {space} have no fixed size. Add a wrapper that makes them a Box, "
-            "with env.wrappers."
-        )
-    if isinstance(space, spaces.Box) and space.shape:
-        return space.shape
-    return (spaces.flatdim(space),)
-
-
-def observation_flattener(space: Space) -> Callable[[Any], Any]:
-    if isinstance(space, spaces.Box):
-        return np.ravel if len(space.shape) != 1 else np.asarray
-    return functools.partial(spaces.flatten, space)
 
 
 def flat_mask(mask: Any) -> np.ndarray:

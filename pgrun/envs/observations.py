@@ -1,0 +1,75 @@
+"""From an environment's observation to a flat array, refusing one that does not fit its space."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from pgrun.errors import UsageError
+
+Space = spaces.Space[Any]
+Flattener = Callable[[Any], np.ndarray]
+
+
+def observation_shape(space: Space) -> tuple[int, ...]:
+    """A Box keeps its shape, for the sake of convolutions; anything else is flattened."""
+    if not space.is_np_flattenable:
+        raise UsageError(
+            f"Observations of {space} have no fixed size. Add a wrapper that makes them a Box, "
+            "with env.wrappers."
+        )
+    if isinstance(space, spaces.Box) and space.shape:
+        return space.shape
+    return (spaces.flatdim(space),)
+
+
+def observation_flattener(space: Space) -> Flattener:
+    """As `gymnasium.spaces.flatten`, which would let a wrong shape or a wrong state through."""
+    flatten = _flattener(space)
+
+    def checked(observation: Any) -> np.ndarray:
+        try:
+            return flatten(observation)
+        except (ValueError, TypeError, LookupError):
+            is_array = isinstance(observation, np.ndarray) and observation.size > 4
+            shown = (
+                f"of shape {observation.shape}" if is_array else " ".join(repr(observation).split())
+            )
+            expected = " ".join(str(space).split())
+            raise UsageError(
+                f"The observation {shown[:200]} does not fit {expected[:200]}."
+            ) from None
+
+    return checked
+
+
+def _flattener(space: Space) -> Flattener:
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        keys: Any = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+        parts = {key: _flattener(space[key]) for key in keys}
+        return lambda whole: np.concatenate([part(whole[key]) for key, part in parts.items()])
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return functools.partial(_numbers, space.shape)
+    if isinstance(space, spaces.Discrete):
+        return functools.partial(_one_hot, [(int(space.start), int(space.n))], int(space.n))
+    if isinstance(space, spaces.MultiDiscrete):
+        ranges = list(zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True))
+        return functools.partial(_one_hot, ranges, int(space.nvec.sum()))
+    return lambda observation: np.asarray(spaces.flatten(space, observation))
+
+
+def _numbers(shape: tuple[int, ...], observation: Any) -> np.ndarray:
+    array = np.asarray(observation)
+    if array.shape != shape and array.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ValueError
+    return array.ravel()
+
+
+def _one_hot(ranges: list[tuple[int, int]], size: int, observation: Any) -> np.ndarray:
+    flat, at = np.zeros(size, np.float32), 0
+    for value, (start, count) in zip(np.asarray(observation).ravel().tolist(), ranges, strict=True):
+        flat[at + range(start, start + count).index(value)] = 1
+        at += count
+    return flat
