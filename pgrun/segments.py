@@ -61,16 +61,19 @@ class Segments:
             return torch.from_numpy(values.repeat(self.lengths))
         return self.spread(torch.as_tensor(values, device=self.device))
 
-    def mean(self, values: Tensor) -> Tensor:
-        """[elements, ...] to [segments, ...], in float64 and without gradient. Empty gives 0."""
-        table = values.detach().reshape(len(values), -1)
-        if table.is_cpu:
-            means = np.zeros((len(self), table.shape[1]))
-            kernels.means(table.contiguous().numpy(), self.bounds, means)
-            return torch.from_numpy(means.reshape(len(self), *values.shape[1:]))
-        return self.plain_mean(table).reshape(len(self), *values.shape[1:])
+    def mean_and_variance(self, table: Tensor) -> Tensor:
+        """[elements, columns] to [2, segments, columns], in float64. An empty segment gives 0."""
+        if not table.is_cpu:
+            return self.plain_mean_and_variance(table)
+        out = np.zeros((2, len(self), table.shape[1]))
+        kernels.means_and_variances(np.ascontiguousarray(table.numpy()), self.bounds, out)
+        return torch.from_numpy(out)
 
-    def plain_mean(self, table: Tensor) -> Tensor:
+    def plain_mean_and_variance(self, table: Tensor) -> Tensor:
+        mean = self._plain_mean(table)
+        return torch.stack([mean, self._plain_mean((table - self.spread(mean)).square())])
+
+    def _plain_mean(self, table: Tensor) -> Tensor:
         sums = torch.segment_reduce(
             table.double(), "sum", lengths=self._device_lengths, unsafe=True
         )
@@ -86,7 +89,7 @@ class Segments:
 
     def plain_moments(self, columns: Sequence[Tensor]) -> np.ndarray:
         table = torch.stack(list(columns), dim=1).double()
-        means = self.plain_mean(torch.cat([table, table.square()], dim=1))
+        means = self._plain_mean(torch.cat([table, table.square()], dim=1))
         return means.T.reshape(2, len(columns), len(self)).cpu().numpy()
 
     def discounted_sum(self, values: Tensor, discounts: np.ndarray) -> Tensor:

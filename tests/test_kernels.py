@@ -91,15 +91,15 @@ def test_segment_operations(steps, discount):
     means = torch.stack([part.sum(1) / max(part.shape[1], 1) for part in parts])
     squares = torch.stack([part.square().sum(1) / max(part.shape[1], 1) for part in parts])
     for mean, moments, gram, weighted in (
-        (segments.mean, segments.moments, segments.gram, segments.weighted_rows),
+        (segments.mean_and_variance, segments.moments, segments.gram, segments.weighted_rows),
         (
-            segments.plain_mean,
+            segments.plain_mean_and_variance,
             segments.plain_moments,
             segments.plain_gram,
             segments.plain_weighted_rows,
         ),
     ):
-        close(mean(table.T), means)
+        close(mean(table.T), torch.stack([means, squares - means**2]))
         close(torch.tensor(moments(list(table))), torch.stack([means.T, squares.T]))
         close(gram(table), torch.stack([part @ part.T for part in parts]), atol=1e-3, rtol=1e-5)
         close(

@@ -52,7 +52,7 @@ def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) 
             return link_function(value)
         if callable(value):
             home = getattr(value, "__module__", type(value).__module__)
-            if _is_library(home) or str(home).startswith("pgrun."):
+            if _is_library(home) or str(home).partition(".")[0] in ("pgrun", "torch"):
                 return value, getattr(value, "__name__", "")
             return value, f"{id(value)}{_UNCACHEABLE}"
         with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
@@ -103,7 +103,11 @@ def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) 
 
 
 def cpu_kernel(function: Function, **replace: Any) -> Function:
-    """`function` as machine code that releases the GIL. It compiles, or loads, on first call."""
+    """`function` as machine code that releases the GIL. It compiles, or loads, on first call.
+
+    Call it with one set of types only. Numba numbers a function's cache files without a lock, so
+    two processes that compile different signatures at once could swap them.
+    """
     kernel = link(function, _compile_for_cpu, replace)
     # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
     with contextlib.suppress(RuntimeError):

@@ -8,17 +8,27 @@ from pgrun.compiled.matmul import dot_rows
 
 
 @cpu_kernel
-def means(table: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-    for segment in range(len(out)):
+def means_and_variances(table: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
+    for segment in range(len(bounds) - 1):
         first, stop = bounds[segment], bounds[segment + 1]
+        sums, squares = out[0, segment], out[1, segment]
+        # Measured from the first row, so that a constant has a variance of exactly 0.
         for block in range(first, stop, 256):
             for column in range(table.shape[1]):
-                total = out[segment, column]
+                origin, total, square = (
+                    np.float64(table[first, column]),
+                    sums[column],
+                    squares[column],
+                )
                 for row in range(block, min(block + 256, stop)):
-                    total += table[np.uint64(row), column]
-                out[segment, column] = total
-        for column in range(table.shape[1]):
-            out[segment, column] /= max(stop - first, 1)
+                    offset = table[np.uint64(row), column] - origin
+                    total += offset
+                    square += offset * offset
+                sums[column], squares[column] = total, square
+        for column in range(table.shape[1] if stop > first else 0):
+            offset = sums[column] / (stop - first)
+            sums[column] = table[first, column] + offset
+            squares[column] = max(squares[column] / (stop - first) - offset * offset, 0.0)
 
 
 @cpu_kernel

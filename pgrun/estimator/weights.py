@@ -28,6 +28,6 @@ def step_weights(
 def normalised(episodes: Episodes, advantages: Tensor) -> Tensor:
     """(A − mean) / deviation, over the steps of each run's batch. Equal advantages give 0."""
     runs = episodes.by_run
-    centred = advantages - runs.spread(runs.mean(advantages).float())
-    deviation = runs.mean(centred.double().square()).sqrt().float()
-    return centred / runs.spread(deviation.clamp(min=1e-30))
+    mean, variance = runs.mean_and_variance(advantages[:, None])[:, :, 0]
+    deviation = variance.sqrt().float().clamp(min=1e-30)
+    return (advantages - runs.spread(mean.float())) / runs.spread(deviation)

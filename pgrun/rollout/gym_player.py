@@ -66,7 +66,13 @@ def _act(
 
 
 _act_kernel, _draw_kernel = cpu_kernel(_act), cpu_kernel(_draw)
-_write_input_kernel = cpu_kernel(write_input)
+
+
+@cpu_kernel
+def _prepare_input(
+    observation: np.ndarray, shift: np.ndarray, scale: np.ndarray, out: np.ndarray
+) -> None:
+    write_input(observation, shift, scale, out, 0)
 
 
 class GymPlayer(Rollout):
@@ -153,7 +159,7 @@ class GymPlayer(Rollout):
         @torch.inference_mode()
         def act(t: int) -> bool:
             observations, _, outputs, _ = self._arrays
-            _write_input_kernel(observations[t], shift, scale, inputs, 0)
+            _prepare_input(observations[t], shift, scale, inputs)
             outputs[t] = module(batch).numpy()
             return _draw_kernel(*drawing, *self._arrays[1:], t)
 
