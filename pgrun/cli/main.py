@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
 from pgrun.errors import UsageError, suggest
+from pgrun.startup import imports_are_done, prepare_process
 
 if TYPE_CHECKING:
     from pgrun.cli.outcome import RunResult
@@ -25,15 +26,9 @@ _ANALYSES = {
 
 
 def run_and_exit() -> NoReturn:
-    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
-        os.environ.setdefault(variable, "1")
-    # Imports create a million objects that all live on. Looking through them is time lost.
-    gc.set_threshold(1_000_000)
-    # Once glibc has freed a block this large, it keeps smaller ones instead of returning them to
-    # the system, which would hand each update fresh pages to fault in.
-    bytes(30 << 20)
+    prepare_process()
     status = main(sys.argv[1:])
-    gc.freeze()  # or Python would look through them all again on the way out
+    gc.freeze()  # or Python would look through every object on the way out
     sys.exit(status)
 
 
@@ -91,5 +86,7 @@ def _run_command(command: str, options: argparse.Namespace) -> int:
             from pgrun.cli.resume import resume
 
             return _status(resume(options))
-        pkgutil.resolve_name(_ANALYSES[command])(**vars(options))
+        analyse = pkgutil.resolve_name(_ANALYSES[command])
+        imports_are_done()
+        analyse(**vars(options))
         return 0

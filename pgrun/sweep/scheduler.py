@@ -13,6 +13,7 @@ from pgrun.compiled.jit import load_compiler
 from pgrun.errors import UsageError
 from pgrun.processes import Child, Cores, torch_as_pgrun_needs
 from pgrun.recorder import Progress
+from pgrun.startup import imports_are_done
 from pgrun.stopping import StopRequest
 from pgrun.store.run import Run
 from pgrun.sweep.display import Display, resume_command, unheard_is_fine
@@ -26,6 +27,7 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
     while runs:
         pieces = plan_pieces(runs, envs, cores.count)
         load_compiler()
+        imports_are_done()
         with StopRequest() as stop, torch_as_pgrun_needs():
             with Display(pieces) as display:
                 scheduler = _Scheduler(pieces, cores, stop, display)
