@@ -1,22 +1,20 @@
 """The settings of a run, as a typed schema. Defaults live in conf/; docs/settings.md explains each."""
 
-import math
-import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, field
-from msgspec import inspect as schema
 
-from pgrun.errors import UsageError, suggest
+from pgrun.config_messages import explain
+from pgrun.errors import UsageError
 
 # A run's score, and whether it has solved its task, go by the mean of this many latest returns.
 RECENT_EPISODES = 100
 MAX_RUNS = 100_000
 MAX_PARAMETERS = 200_000_000
 # Numbers in one run's batch.
-MAX_BATCH_VALUES = 4_000_000_000
+MAX_BATCH_VALUES = 2_000_000_000
 _HUGE = 1e30
 
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -160,7 +158,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     try:
         return msgspec.convert(tree, Settings, strict=False)
     except msgspec.ValidationError as error:
-        raise UsageError(_explain(str(error), tree)) from None
+        raise UsageError(explain(Settings, str(error), tree)) from None
 
 
 def _gather_kwargs(node: Any) -> Any:
@@ -170,105 +168,3 @@ def _gather_kwargs(node: Any) -> Any:
     built_in = ("name", "hidden", "activation") if "name" in node else ()
     extra = {k: v for k, v in node.items() if k not in ("_target_", "kwargs", *built_in)}
     return {"_target_": node["_target_"], "kwargs": (node.get("kwargs") or {}) | extra}
-
-
-def _explain(message: str, tree: Mapping[str, Any]) -> str:
-    """Restate msgspec's complaint in terms of the key that the user typed."""
-    problem, _, place = message.partition(" - at `$")
-    path = re.findall(r"\.(\w+)", place.partition("[")[0])
-    kind: Any = schema.type_info(Settings)
-    value: Any = tree
-    for name in path:
-        kind = next(entry.type for entry in kind.fields if entry.encode_name == name)
-        value = value[name]
-    if match := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem):
-        key = ".".join([*path, match[2]])
-        if match[1].startswith("missing"):
-            return f"The setting {key} is missing."
-        return unknown_setting(key)
-    hint = (
-        suggest(str(value), map(str, kind.values)) if isinstance(kind, schema.LiteralType) else ""
-    )
-    nearest = f" {hint}" if hint.endswith("?") else ""
-    return f"{'.'.join(path)}={value} is not allowed: it must be {_describe(kind)}.{nearest}"
-
-
-def unknown_setting(key: str) -> str:
-    def keys(kind: Any, prefix: str) -> Iterator[str]:
-        for entry in getattr(kind, "fields", ()):
-            yield prefix + entry.encode_name
-            yield from keys(entry.type, f"{prefix}{entry.encode_name}.")
-
-    hint = suggest(key, ["experiment", *keys(schema.type_info(Settings), "")])
-    return f"There is no setting {key}. {hint if hint.endswith('?') else 'See pgrun --help.'}"
-
-
-def _describe(kind: Any) -> str:
-    match kind:
-        case schema.Metadata():
-            return str((kind.extra_json_schema or {})["description"])
-        case schema.UnionType():
-            return ", or ".join(map(_describe, kind.types))
-        case schema.LiteralType():
-            return f"one of {', '.join(map(str, kind.values))}"
-        case schema.IntType():
-            return f"a whole number from {kind.ge} to {kind.le:,}"
-        case schema.FloatType(gt=0):
-            return "a finite number above 0"
-        case schema.FloatType(ge=0):
-            return "a number from 0 to 1" if kind.le == 1 else "a finite number, 0 or more"
-        case schema.ListType():
-            return f"a list such as [a,b], each item {_describe(kind.item_type)}"
-        case schema.FloatType():
-            return "a finite number"
-        case schema.BoolType():
-            return "true or false"
-        case schema.NoneType():
-            return "null"
-        case schema.StrType():
-            return "text"
-    return "a mapping of names to values"
-
-
-def check_combination(settings: Settings) -> None:
-    """Refuse estimators that have no meaning. `env.max_episode_steps` must be resolved."""
-    if not any(getattr(settings, name) for name in BUDGETS):
-        raise UsageError("There is no budget. Set episodes, steps or updates.")
-    if sum(getattr(settings, name) is not None for name in BATCH_SIZES) != 1:
-        raise UsageError(
-            "Set one of episodes_per_update and steps_per_update, and the other to null."
-        )
-
-    limit = settings.env.max_episode_steps or math.inf
-    if settings.steps_per_update:
-        may_be_one = settings.steps_per_update <= limit
-        more_episodes = f"Set steps_per_update above the episode limit of {limit}"
-    else:
-        may_be_one = settings.episodes_per_update == 1
-        more_episodes = "Set episodes_per_update to 2 or more"
-
-    if may_be_one and settings.baseline.name in ("mean", "leave_one_out"):
-        raise UsageError(
-            f"baseline={settings.baseline.name} compares the episodes of a batch, and a batch of "
-            f"one has none to compare. {more_episodes}, or use baseline=running."
-        )
-    if settings.returns == "total" and settings.has_critic and settings.critic.gae_lambda < 1:
-        raise UsageError(
-            "returns=total gives all steps one weight, while GAE gives each its own. "
-            "Set critic.gae_lambda=1, or use returns=to_go."
-        )
-    if may_be_one and settings.returns == "total" and settings.normalize_advantages:
-        raise UsageError(
-            "With returns=total, normalising a batch of one episode makes every weight 0. "
-            f"{more_episodes}, or set normalize_advantages=false."
-        )
-    if settings.update == "per_step" and settings.episodes_per_update != 1:
-        raise UsageError(
-            "update=per_step walks through a single episode. "
-            "Set episodes_per_update=1, or use update=batch."
-        )
-    if settings.has_critic and settings.critic.bootstrap and settings.gamma == 1:
-        raise UsageError(
-            "At gamma=1 the future beyond the time limit has no finite value. "
-            "Set gamma below 1, or critic.bootstrap=false."
-        )

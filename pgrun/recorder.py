@@ -67,6 +67,8 @@ class Recorder:
         self._unwritten: list[tuple[int, Checkpoint | None, Summary]] = []
         self._began = self._flushed = self._saved = time.perf_counter()
         self._reported = -np.inf
+        # A flush opens every run's files, so a huge population does it less often.
+        self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
         for row, run in enumerate(runs):
             run.write_summary(self._summary(row, "running"))
 
@@ -83,7 +85,7 @@ class Recorder:
             self._saved = time.perf_counter()
 
         going = bool(self.active.any())
-        if not going or now - self._flushed >= _FLUSH_SECONDS:
+        if not going or now - self._flushed >= self._flush_seconds:
             self._flush()
         if not going or now - self._reported >= _PROGRESS_SECONDS:
             tally, self._reported = self._tally, now

@@ -9,7 +9,7 @@ from helpers import ROOT
 
 # A module may import only from its own line or the lines above.
 LAYERS = [
-    "errors version text randomness startup stopping state config locate actions",
+    "errors version text randomness startup stopping state config config_messages locate actions",
     "compiled processes segments episodes plugins",
     "envs policy store",
     "optimiser rollout tally faults",

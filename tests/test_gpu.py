@@ -150,10 +150,11 @@ def test_the_gpu_follows_the_cpus_curve(train, seeds):
 def test_auto_looks_for_a_gpu_only_when_the_job_is_large(monkeypatch):
     asked, settings = [], settings_for("experiment=textbook")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: not asked.append(True))
-    assert devices.choose_device(settings, True, 256, 898) == CPU and not asked
-    assert devices.choose_device(settings, True, 4096, 898) == GPU
-    assert devices.choose_device(settings, False, 4096, 898) == CPU
-    assert devices.choose_device(settings, False, 1, 2_000_000) == GPU
+    assert devices.choose_device(settings, True, 256, 898, 2) == CPU and not asked
+    assert devices.choose_device(settings, True, 4096, 898, 2) == GPU
+    assert devices.choose_device(settings, True, 4096, 898, 16) == CPU
+    assert devices.choose_device(settings, False, 4096, 898, 2) == CPU
+    assert devices.choose_device(settings, False, 1, 2_000_000, 2) == GPU
 
 
 def test_a_job_too_large_for_the_card_trains_in_pieces(monkeypatch):

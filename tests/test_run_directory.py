@@ -145,3 +145,10 @@ def test_memory_follows_the_steps_taken_not_the_time_limit(train):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
+
+
+@pytest.mark.parametrize("compiled", ["true", "false"])
+def test_an_endless_episode_fails_before_memory_does(train, monkeypatch, compiled):
+    monkeypatch.setattr("pgrun.rollout.base.MAX_BATCH_VALUES", 100_000)
+    (run,) = train(f"env=pendulum env.max_episode_steps=1e9 env.compiled={compiled} cores=1")
+    assert run.status == "failed" and "env.max_episode_steps" in run.error

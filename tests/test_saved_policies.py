@@ -140,6 +140,7 @@ def test_an_export_acts_the_same_without_pgrun(train, command, env_id, suffix):
     )
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_export_names_the_wrappers(train, command):
     train(
         "updates=1 env.wrappers=[{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}] output_dir=run"

@@ -16,6 +16,7 @@ from pgrun.state import within
 from pgrun.store.checkpoint import Checkpoint, Kept, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
 from pgrun.store.run import Run, run_paths
+from pgrun.sweep.checks import check
 from pgrun.text import shown_path
 
 MID_TRAINING = "mid-training"
@@ -74,6 +75,7 @@ def _mid_training(policies: Sequence[Kept]) -> Kept:
 def restore(saved: Sequence[Saved], env: EnvFacts, threads: Threads) -> Policy:
     """A population on the CPU, with a row for each saved policy."""
     settings = [one.run.settings for one in saved]
+    check(settings[0], env)  # a checkpoint can name any size
     policy = Policy(settings, env.observation_shape, env.actions, torch.device("cpu"), threads)
     (needed,) = rows_of(policy.state(), np.array([0]))
     for one in saved:

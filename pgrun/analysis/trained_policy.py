@@ -42,10 +42,14 @@ class TrainedPolicy(nn.Module):
         self._options: list[int] = facts.actions.options.tolist()
         self._adapter = ActionAdapter(facts.action_space)
         self._normalises = policy.normalises
-        self.register_buffer("log_std", policy.parameters.values[0, policy.log_std_columns].clone())
-        self.register_buffer("mapping", torch.tensor(facts.actions.mapping, dtype=torch.float32))
-        self.register_buffer("shift", policy.normaliser.shift[0])
-        self.register_buffer("scale", policy.normaliser.scale[0])
+        buffers = {
+            "log_std": policy.parameters.values[0, policy.log_std_columns],
+            "mapping": torch.tensor(facts.actions.mapping, dtype=torch.float32),
+            "shift": policy.normaliser.shift[0],
+            "scale": policy.normaliser.scale[0],
+        }
+        for name, tensor in buffers.items():  # torch.export wants whole, non-empty tensors
+            self.register_buffer(name, tensor.clone() if tensor.numel() else None)
         self.eval()
 
     def forward(
@@ -65,7 +69,7 @@ class TrainedPolicy(nn.Module):
                 logits = logits.where(action_mask[:, start : start + options], FORBIDDEN)
             draws.append(logits.argmax(1, keepdim=True).to(outputs.dtype))
             start += options
-        if len(self.log_std):
+        if self.actions.reals:
             means = outputs[:, start:]
             draws.append(means if greedy else means + self.log_std.exp() * torch.randn_like(means))
         centre, scale, low, high = self.mapping

@@ -13,6 +13,7 @@ from pgrun.analysis.variance_output import Noise, show_noise
 from pgrun.compiled.threads import Threads
 from pgrun.config import Baseline, Plugin, Settings
 from pgrun.envs.catalogue import inspect_env
+from pgrun.episodes import Episodes
 from pgrun.errors import UsageError
 from pgrun.estimator.baselines import BASELINES
 from pgrun.estimator.baselines.base import Context
@@ -20,12 +21,13 @@ from pgrun.estimator.gradient import Estimator
 from pgrun.estimator.weights import step_weights
 from pgrun.processes import torch_as_pgrun_needs, usable_cores
 from pgrun.randomness import ANALYSIS
+from pgrun.rollout.base import Rollout
 from pgrun.rollout.batches import make_rollout, schedule
-from pgrun.sweep.jobs import MAX_LINEAR_OBSERVATION_SIZE
+from pgrun.sweep.checks import MAX_LINEAR_OBSERVATION_SIZE
 
 RETURNS = ("total", "to_go", "discounted_to_go")
 _FITTING_BATCHES, _FITTING_PASSES = 100, 3
-_MAX_GRADIENT_VALUES = 500_000_000
+_MAX_VALUES = 1_000_000_000
 
 
 def compare_estimators(
@@ -41,62 +43,51 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
     settings, cores = saved.run.settings, usable_cores(None, fresh_process=True)
     env, threads = inspect_env(settings.env), Threads(cores.count)
     policy = restore([saved], env, threads)
-    if (values := batches * policy.parameters.values.numel()) > _MAX_GRADIENT_VALUES:
-        raise UsageError(
-            f"That is {values:,} gradient values, and the limit is {_MAX_GRADIENT_VALUES:,}. Lower --batches."
-        )
-
-    seed, size = np.array([settings.seed]), np.array([batch_size])
+    _check_size(batches * policy.parameters.values.numel(), "gradients")
     with contextlib.closing(make_rollout([settings], policy, env, cores)) as rollout:
-        drawn = [
-            policy.as_seen(
-                rollout.play(
-                    schedule(seed, first, size, first if settings.shared_start else None), ANALYSIS
-                )
-            )
-            for first in np.arange(batches + _FITTING_BATCHES)[:, None] * batch_size
-        ]
+        drawn = _draw(rollout, settings, batches + _FITTING_BATCHES, batch_size)
     measured, fitting = drawn[:batches], drawn[batches:]
 
-    def fitted(variant: Settings) -> Estimator:
-        context = Context(
-            [variant], env.observation_size, env.max_episode_steps, torch.device("cpu"), threads
-        )
-        estimator = Estimator(context)
-        learns = variant.baseline.target or variant.baseline.name in ("running", "linear", "value")
-        for episodes in fitting * (_FITTING_PASSES if learns else 0):
-            estimator.fit(episodes, estimator.weigh(episodes).returns)
-        return estimator
-
-    def gradients(estimator: Estimator, weights: Sequence[torch.Tensor]) -> np.ndarray:
-        pairs = zip(measured, weights, strict=True)
-        return torch.cat(
-            [estimator.differentiate(policy, *pair).gradient for pair in pairs]
-        ).numpy()
-
-    reference, results = None, []
-    gamma = np.array([settings.gamma])
+    reference, results, gamma = None, [], np.array([settings.gamma])
     for name, variant, kinds in _variants(settings, env.observation_size):
-        estimator = fitted(variant)
+        device = torch.device("cpu")
+        estimator = Estimator(
+            Context([variant], env.observation_size, env.max_episode_steps, device, threads)
+        )
+        learns = bool(estimator.baseline.state())
+        for episodes in fitting * _FITTING_PASSES * learns:
+            estimator.fit(episodes, estimator.weigh(episodes).returns)
         advantages = [estimator.weigh(episodes).advantages for episodes in measured]
         for kind in kinds:
-            weights = [
-                step_weights(kind, episodes, own, gamma, variant.normalize_advantages)
-                for episodes, own in zip(measured, advantages, strict=True)
-            ]
-            draws = gradients(estimator, weights)
+            gradients = []
+            for episodes, own in zip(measured, advantages, strict=True):
+                weights = step_weights(kind, episodes, own, gamma, variant.normalize_advantages)
+                gradients.append(estimator.differentiate(policy, episodes, weights).gradient)
+            draws = torch.cat(gradients).numpy()
             reference = draws if reference is None else reference
             results.append(noise_of(kind, name, draws, reference))
     threads.close()
-    order = [*BASELINES, settings.baseline.target]
+    places = {name: place for place, name in enumerate(BASELINES)}
     return sorted(
-        results,
-        key=lambda r: (
-            r.baseline not in order,
-            RETURNS.index(r.returns),
-            order.index(r.baseline) if r.baseline in order else 0,
-        ),
+        results, key=lambda r: (RETURNS.index(r.returns), places.get(r.baseline, len(places)))
     )
+
+
+def _draw(rollout: Rollout, settings: Settings, batches: int, batch_size: int) -> list[Episodes]:
+    seed, size, drawn = np.array([settings.seed]), np.array([batch_size]), []
+    for first in np.arange(batches)[:, None] * batch_size:
+        rows = schedule(seed, first, size, first if settings.shared_start else None)
+        drawn.append(rollout.policy.as_seen(rollout.play(rows, ANALYSIS)))
+        _check_size(batches * len(drawn[0].rewards) * rollout.env.values_per_step, "episodes")
+    return drawn
+
+
+def _check_size(values: int, what: str) -> None:
+    if values > _MAX_VALUES:
+        raise UsageError(
+            f"The {what} would hold {values:,} numbers, and the limit is {_MAX_VALUES:,}. "
+            "Lower --batches or --batch-size."
+        )
 
 
 def _variants(

@@ -23,7 +23,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pgrun.config import BATCH_SIZES, BUDGETS, Settings, parse_settings, unknown_setting
+from pgrun.config import BATCH_SIZES, BUDGETS, Settings, parse_settings
+from pgrun.config_messages import unknown_setting
 from pgrun.errors import UsageError, missing_extra, suggest
 
 Tree = dict[str, Any]
@@ -163,7 +164,7 @@ class Composer:
                     raise UsageError(
                         f"{key} is not in the config yet. Add it as +{key}=…"
                     ) from None
-                raise UsageError(unknown_setting(key)) from None
+                raise UsageError(unknown_setting(Settings, key)) from None
             cause = str(error.__cause__ or "").partition("\n")[0]
             raise UsageError(" ".join(f"{error} {cause}".split())) from None
 

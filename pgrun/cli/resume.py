@@ -17,7 +17,8 @@ from pgrun.store import directory
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.logs import check_logs
 from pgrun.store.run import CONFIG, Run
-from pgrun.sweep.jobs import EnvCatalogue, check
+from pgrun.sweep.checks import check
+from pgrun.sweep.jobs import EnvCatalogue
 
 _CHANGEABLE = (*BUDGETS, "stop_at", "device", "cores", "checkpoint_seconds", "plot")
 

@@ -46,6 +46,11 @@ class EnvFacts:
     def observation_size(self) -> int:
         return math.prod(self.observation_shape)
 
+    @property
+    def values_per_step(self) -> int:
+        """Roughly how many numbers a batch holds for each step."""
+        return self.observation_size + self.actions.outputs + 8
+
 
 def make_env(settings: Env, **extra: Any) -> gym.Env[Any, Any]:
     kwargs = settings.kwargs | extra

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from pgrun.config import MAX_BATCH_VALUES
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.episodes import Episodes
+from pgrun.errors import UsageError
 from pgrun.policy.mlp import Mlp
 from pgrun.policy.policy import Policy
 
@@ -43,6 +45,13 @@ class Rollout(abc.ABC):
         """Room for observations, actions, outputs and rewards."""
         widths = (self.env.observation_size, self.env.actions.size, self.env.actions.outputs)
         return *(empty((rows, width), np.float32) for width in widths), empty((rows,), np.float32)
+
+    def check_growth(self, steps: int) -> None:
+        """Call before making up to four times the room, when episodes have outgrown `steps`."""
+        if steps * self.env.values_per_step > MAX_BATCH_VALUES // 4:
+            raise UsageError(
+                f"A batch passed {steps:,} steps with episodes still going. Lower env.max_episode_steps."
+            )
 
     def books(self, episodes: int, empty: Allocator = np.empty) -> tuple[Any, ...]:
         """What `episode_loop.play_together` keeps for each episode. The first four are results."""

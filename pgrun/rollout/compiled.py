@@ -80,6 +80,7 @@ class CompiledRollout(Rollout):
                 self._kernel(first, stop, task, network, self.space, books, log, scratch)
                 if log[0][0] <= len(log[1]):
                     return log
+                self.check_growth(len(log[1]))
                 rows = 2 * len(log[1])  # it filled up; replaying gives the same episodes
 
         work = self._mean_length * len(schedule) * (self._mlp.size + _STEP_COST)

@@ -183,6 +183,7 @@ class GymPlayer(Rollout):
         act, observations, rewards, terminated = actor(), self._arrays[0], [], False
         for t in range(self.env.max_episode_steps):
             if t == len(observations):
+                self.check_growth(t)
                 self._resize(2 * t, keep=t)
                 act, observations = actor(), self._arrays[0]
             observations[t] = flatten(observation)  # a copy: the environment may reuse its array

@@ -7,13 +7,18 @@ import torch
 from pgrun.config import Settings
 from pgrun.errors import UsageError, missing_extra
 
-# `auto` takes a GPU for at least this many compiled episodes at once, or this many parameters.
-GPU_EPISODES, GPU_PARAMETERS = 4096, 1_000_000
+# `auto` takes a GPU for this many compiled episodes at once for each core that it would leave idle,
+# or for this many parameters.
+GPU_EPISODES_PER_CORE, GPU_PARAMETERS = 2048, 1_000_000
 
 
-def choose_device(settings: Settings, compiled: bool, runs: int, parameters: int) -> torch.device:
+def choose_device(
+    settings: Settings, compiled: bool, runs: int, parameters: int, cores: int
+) -> torch.device:
     if settings.device == "auto":
-        many = compiled and runs * (settings.episodes_per_update or 1) >= GPU_EPISODES
+        many = (
+            compiled and runs * (settings.episodes_per_update or 1) >= GPU_EPISODES_PER_CORE * cores
+        )
         # One GPU thread plays a whole episode, which a wide network would make slow.
         heavy = not compiled and (parameters >= GPU_PARAMETERS or bool(settings.net.target))
         # The job is weighed first: on a CUDA build, merely looking for a GPU takes time.

@@ -10,8 +10,9 @@ from pgrun.config import Settings, defining_values
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.rollout.batches import is_compiled
 from pgrun.store.run import Run
+from pgrun.sweep.checks import batch_steps, parameter_count
 from pgrun.sweep.devices import choose_device
-from pgrun.sweep.jobs import EnvCatalogue, batch_values, parameter_count
+from pgrun.sweep.jobs import EnvCatalogue
 
 # Settings with a value for each run of a population.
 _FREE = {
@@ -67,10 +68,10 @@ def largest_piece(runs: Sequence[Run], env: EnvFacts, device: torch.device) -> i
 
 
 def _bytes_per_run(settings: Settings, env: EnvFacts, device: torch.device) -> int:
-    values = batch_values(settings, env)
+    width = env.values_per_step
     if device.type == "cuda":  # where autograd keeps every hidden value
-        hidden = sum(settings.net.hidden) + sum(settings.critic.hidden) * settings.has_critic
-        values += values * hidden // (env.observation_size + env.actions.outputs + 8)
+        width += sum(settings.net.hidden) + sum(settings.critic.hidden) * settings.has_critic
+    values = width * batch_steps(settings, min(env.max_episode_steps, 10_000))
     # Copies of the parameters: optimiser, gradient and kept policies. Of the batch: log and autograd.
     return 4 * (20 * parameter_count(settings, env) + 6 * values)
 
@@ -82,7 +83,7 @@ def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Pie
         env = envs(shared)
         together = 1 if _trains_alone(shared) else len(group)
         device = choose_device(
-            shared, is_compiled(shared, env), together, parameter_count(shared, env)
+            shared, is_compiled(shared, env), together, parameter_count(shared, env), cores
         )
         count = -(-len(group) // largest_piece(group, env, device))
         # With many populations there is work for every core already, and splitting only adds overhead.
