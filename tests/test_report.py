@@ -154,7 +154,10 @@ def test_users_text_stays_text(report):
 def test_logs_saved_again_on_windows_or_still_being_written(report, refusal):
     path = write_run("runs", "", 0, [1.5, 2.5]) / "episodes.csv"
     clean = path.read_text()
-    path.write_text(clean + "3,30,9", "utf-8-sig", newline="\r\n")
+    path.write_text(clean.rstrip(), "utf-8-sig", newline="\r\n")
+    assert column(report()[0], "iqm") == [2]
+    write_run("runs", "", 0, [1.5, 2.5], "running")
+    path.write_text(clean + "3,30,9")
     assert column(report()[0], "iqm") == [2]
     path.write_text(clean.replace(",", ";"))
     assert "commas" in refusal("report runs")

@@ -37,13 +37,16 @@ class Curve:
 class History:
     def __init__(self, run: Run) -> None:
         self.run, self.summary = run, run.read_summary()
-        self._episodes = read_table(run.path / EPISODES)
+        self._episodes = self._read(EPISODES)
         self.returns = self.curve(RETURN)
         self.has_failed = self.summary.status == "failed"
 
     @cached_property
     def _updates(self) -> dict[str, np.ndarray]:
-        return read_table(self.run.path / UPDATES)
+        return self._read(UPDATES)
+
+    def _read(self, name: str) -> dict[str, np.ndarray]:
+        return read_table(self.run.path / name, is_complete=self.summary.status == "finished")
 
     def metrics(self) -> list[str]:
         return [*EPISODE_METRICS, *(name for name in self._updates if "/" in name)]

@@ -19,6 +19,9 @@ from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary
 from pgrun.text import csv_bytes
 
 
+_EPISODE_COLUMNS = ["episode", "steps", "episode_return", "episode_length"]
+
+
 class RunLog:
     """Opening a log cuts away whatever was written after the checkpoint, which will be replayed."""
 
@@ -46,7 +49,7 @@ class RunLog:
             self._events, events.opening(self._steps + 1) + events.hyperparameters(settings)
         )
         if not self._sizes[EPISODES]:
-            self._append(EPISODES, b"episode,steps,episode_return,episode_length\n")
+            self._append(EPISODES, csv_bytes([_EPISODE_COLUMNS]))
 
     def _append(self, name: str, content: bytes) -> None:
         append(self._folder / name, content)
@@ -133,15 +136,17 @@ def check_logs(folder: Path, checkpoint: Checkpoint) -> None:
             )
 
 
-def read_table(path: Path) -> dict[str, np.ndarray]:
-    """A CSV log's columns. A line still being written is left out, and an empty cell is NaN."""
+def read_table(path: Path, is_complete: bool = True) -> dict[str, np.ndarray]:
+    """A CSV log's columns, with NaN for an empty cell. An incomplete log may end in half a line."""
     try:
         text = path.read_text("utf-8-sig") if path.exists() else ""
-        header, _, body = text.partition("\n")
+        header, _, body = (f"{text}\n" if is_complete else text[: text.rfind("\n") + 1]).partition(
+            "\n"
+        )
         names = next(csv.reader([header]), [])
-        if names and "steps" not in names:
-            raise ValueError("its first line must name its columns, with commas between")
-        body = body[: body.rfind("\n") + 1]
+        needed = _EPISODE_COLUMNS if path.name == EPISODES else ["episode", "steps"]
+        if names and not set(needed) <= set(names):
+            raise ValueError(f"its first line must hold {','.join(needed)}, with commas between")
         body = body.replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
         if not body.strip():
             return {name: np.empty(0) for name in names}
