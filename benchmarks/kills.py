@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import random
 import subprocess
 import tempfile
@@ -50,9 +51,12 @@ def main() -> None:
         expected = []
         for index, command in enumerate(commands):
             root = Path(scratch, f"whole_{index}")
+            timed([*command, "updates=1", f"output_dir={root}_warm"])
             timed([*command, f"output_dir={root}"])
-            started = min(path.stat().st_mtime for path in root.rglob("config.yaml"))
-            expected.append((time.time() - started, contents(root)))
+            seconds = max(
+                json.loads(path.read_text())["seconds"] for path in root.rglob("summary.json")
+            )
+            expected.append((seconds + 0.3, contents(root)))  # and the start-up before training
         for trial, (command, (seconds, whole)) in enumerate(
             itertools.cycle(zip(commands, expected, strict=True))
         ):

@@ -18,7 +18,6 @@ from pgrun.store.files import append, writing
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary
 from pgrun.text import csv_bytes
 
-
 _EPISODE_COLUMNS = ["episode", "steps", "episode_return", "episode_length"]
 
 
