@@ -9,5 +9,5 @@ batch:
   episodes_per_update: null
   steps_per_update: 2000
 budget:
-  steps: 1000000
+  steps: 2000000
   updates: null
