@@ -17,6 +17,7 @@ MAX_PARAMETERS = 200_000_000
 MAX_BATCH_VALUES = 2_000_000_000
 _HUGE = 1e30
 
+Returns = Literal["total", "to_go", "discounted_to_go"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rate = Annotated[float, Meta(gt=0, le=_HUGE)]
 Weight = Annotated[float, Meta(ge=0, le=_HUGE)]
@@ -84,7 +85,7 @@ class Settings(_Section, frozen=True, kw_only=True):
     init: Init
     gamma: Share
     lr: Rate
-    returns: Literal["total", "to_go", "discounted_to_go"]
+    returns: Returns
     baseline: Baseline
     critic: Critic
     optimizer: Literal["adam", "sgd"]

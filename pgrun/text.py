@@ -3,9 +3,14 @@
 import csv
 import io
 import math
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def shown_path(path: Path) -> str:

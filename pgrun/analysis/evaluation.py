@@ -5,7 +5,6 @@ import math
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ from pgrun.rollout.batches import make_rollout, schedule
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import write_json
 from pgrun.sweep.pieces import largest_piece, populations
-from pgrun.text import number, shown_path, span, table
+from pgrun.text import number, shown_path, span, table, typed_path
 
 # Episodes for each run in one go, which bounds the memory that their steps take.
 _EPISODES_AT_ONCE = 50
@@ -40,15 +39,17 @@ def evaluate(
 ) -> None:
     root, which = existing(directory), checkpoint or "last"
     runs = find_runs(root)
-    ready = [run for run in runs if run.has_checkpoint] or runs
-    for run in (run for run in runs if ready is not runs and not run.has_checkpoint):
-        print(f"Skipped {shown_path(run.path)}, which has no checkpoint.", file=sys.stderr)
-    saved = {run.path: open_saved(run.path, which, trust) for run in ready}
+    # With no checkpoint at all, opening the first run gives the refusal.
+    if ready := [run for run in runs if run.has_checkpoint]:
+        for run in runs:
+            if not run.has_checkpoint:
+                print(f"Skipped {shown_path(run.path)}, which has no checkpoint.", file=sys.stderr)
+    saved = {run.path: open_saved(run.path, which, trust) for run in ready or runs}
 
-    rows, failed = {}, False
+    rows = {}
     with torch_as_pgrun_needs():
         if video:
-            record(open_only_run(root, which, trust), greedy, Path(video).expanduser().absolute())
+            record(open_only_run(root, which, trust), greedy, typed_path(video))
         for group in populations([one.run for one in saved.values()]):
             try:
                 for one, returns in _play([saved[run.path] for run in group], episodes, greedy):
@@ -56,7 +57,6 @@ def evaluate(
             except Exception as error:
                 if len(saved) == 1:
                     raise
-                failed = True
                 print(
                     error if isinstance(error, UsageError) else traceback.format_exc(),
                     file=sys.stderr,
@@ -66,7 +66,7 @@ def evaluate(
     )
     lines = [rows.get(path, [shown_path(path), "-", "not evaluated", "-"]) for path in saved]
     print(table([["run", "trained episodes", "mean return", "95% interval"], *lines], 1))
-    if failed:
+    if len(rows) < len(saved):
         raise UsageError(f"{len(saved) - len(rows)} of {len(saved)} runs could not be evaluated.")
 
 

@@ -3,9 +3,7 @@
 import io
 import json
 import logging
-import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from torch import Tensor, nn
 from pgrun.analysis.trained_policy import TrainedPolicy, load_policy
 from pgrun.errors import UsageError, missing_extra
 from pgrun.store.files import write_whole
-from pgrun.text import shown_path
+from pgrun.text import shown_path, typed_path
 
 
 class _Exported(nn.Module):
@@ -55,7 +53,7 @@ class _Exported(nn.Module):
 
 
 def export(directory: str, output: str, greedy: bool, checkpoint: str | None, trust: bool) -> None:
-    path = Path(os.path.expanduser(output)).absolute()
+    path = typed_path(output)
     if path.suffix not in (".pt2", ".onnx"):
         raise UsageError(f"--output {output} must end in .pt2 or .onnx.")
     policy = load_policy(directory, checkpoint or "last", trust).requires_grad_(False)

@@ -1,7 +1,6 @@
 """The ranked table that ends a sweep, and `pgrun report`."""
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from pgrun.errors import UsageError, suggest
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import write_whole, writing
 from pgrun.store.run import Run
-from pgrun.text import csv_bytes, number, shown_path, span, spelled, table
+from pgrun.text import csv_bytes, number, shown_path, span, spelled, table, typed_path
 
 _MOST_TERMINAL_ROWS = 50
 
@@ -149,7 +148,7 @@ def report(
     ]
     files["report.html"] = html_page(sections).encode()
 
-    folder = Path(os.path.expanduser(output)).absolute() if output else roots[0] / "report"
+    folder = typed_path(output) if output else roots[0] / "report"
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from pgrun.analysis import statistics
 from pgrun.analysis.saved import MID_TRAINING, Saved, open_only_run, restore
 from pgrun.analysis.variance_output import Noise, show_noise
 from pgrun.compiled.threads import Threads
-from pgrun.config import Baseline, Plugin, Settings
+from pgrun.config import Baseline, Plugin, Returns, Settings
 from pgrun.envs.catalogue import inspect_env
 from pgrun.episodes import Episodes
 from pgrun.errors import UsageError
@@ -25,7 +26,7 @@ from pgrun.rollout.base import Rollout
 from pgrun.rollout.batches import make_rollout, schedule
 from pgrun.sweep.checks import MAX_LINEAR_OBSERVATION_SIZE
 
-RETURNS = ("total", "to_go", "discounted_to_go")
+RETURNS = get_args(Returns)
 _FITTING_BATCHES, _FITTING_PASSES = 100, 3
 _MAX_VALUES = 1_000_000_000
 

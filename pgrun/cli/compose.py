@@ -26,6 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pgrun.config import BATCH_SIZES, BUDGETS, Settings, parse_settings
 from pgrun.config_messages import unknown_setting
 from pgrun.errors import UsageError, missing_extra, suggest
+from pgrun.text import typed_path
 
 Tree = dict[str, Any]
 BUILT_IN = Path(str(resources.files("pgrun.conf")))
@@ -65,7 +66,7 @@ class Composer:
     def __init__(self, config_dir: str | None = None, config_name: str = "config") -> None:
         search_path = create_config_search_path(f"pgrun-built-in://{BUILT_IN}")
         if config_dir:
-            folder = Path(config_dir).expanduser().absolute()
+            folder = typed_path(config_dir)
             if not folder.is_dir():
                 raise UsageError(f"--config-dir {config_dir} is not a directory.")
             # Ahead of the built-in folder, so that a user's file beats one of the same name.

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from omegaconf import DictConfig
 
@@ -12,7 +11,7 @@ from pgrun.config import defining_values
 from pgrun.errors import UsageError
 from pgrun.store import directory
 from pgrun.store.run import CONFIG, Run, read_run
-from pgrun.text import shown_path
+from pgrun.text import shown_path, typed_path
 
 _DEFAULT = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
@@ -27,7 +26,7 @@ class Destination(contextlib.ExitStack):
         self._is_default = (
             config.output_dir is None and hydras._get_node("dir")._value() == _DEFAULT
         )
-        self.root = Path(os.path.expanduser(str(chosen))).resolve()
+        self.root = typed_path(str(chosen)).resolve()
         self._requeued = False
 
     def __enter__(self) -> "Destination":

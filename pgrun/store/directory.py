@@ -15,6 +15,7 @@ from pgrun.errors import UsageError
 from pgrun.store import run as names
 from pgrun.store.files import write_whole, writing
 from pgrun.store.run import Run, read_run, run_paths
+from pgrun.text import typed_path
 
 # Held by the command, and by each job that another launcher runs for it, which may outlive it.
 COMMAND_LOCK, JOB_LOCK = ".pgrun.lock", ".pgrun-job-{}.lock"
@@ -91,7 +92,7 @@ def finish_laying_out(folder: Path) -> None:
 
 
 def existing(folder: str | os.PathLike[str]) -> Path:
-    path = Path(os.path.expanduser(folder)).absolute()
+    path = typed_path(folder)
     if not path.is_dir():
         raise UsageError(f"{folder} is not a directory.")
     return path.resolve()
