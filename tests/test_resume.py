@@ -254,7 +254,7 @@ def test_an_exception_in_the_environment_keeps_its_traceback(command):
 
 
 def test_a_format_1_run_opens_whole(command):
-    shutil.copytree(ROOT / "tests/fixtures/format_1", "old")
+    shutil.copytree(ROOT / "tests/fixtures/format_1/pendulum", "old")
     before = Path("old/episodes.csv").read_text()
     policy = pgrun.load("old")
     assert policy.act(np.array([0.6, 0.8, 1.0]), greedy=True) == pytest.approx(0.05661, abs=1e-5)
