@@ -8,7 +8,7 @@ import tempfile
 import numpy as np
 
 import pgrun
-from pgrun.store.logs import read_table
+from pgrun.store.tables import read_table
 
 # Seeds, and the mark for the median final return.
 RECIPES = {

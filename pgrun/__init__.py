@@ -35,7 +35,7 @@ def load(
     A run that names Python code to import is opened only with `trust=True`.
     """
     from pgrun.analysis.trained_policy import load_policy
-    from pgrun.locate import working_directory_importable
+    from pgrun.config.imports import working_directory_importable
 
     with working_directory_importable():
         return load_policy(directory, str(checkpoint), trust)

@@ -3,7 +3,7 @@ from hypothesis import settings
 
 import pgrun
 from pgrun.cli.main import main
-from pgrun.processes import torch_as_pgrun_needs
+from pgrun.system.processes import torch_as_pgrun_needs
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

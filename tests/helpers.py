@@ -12,9 +12,9 @@ import torch
 from msgspec.structs import replace
 
 from pgrun.cli.compose import Composer, own_hydra_state, settings_of, task_tree
-from pgrun.population import Population
-from pgrun.processes import Cores
 from pgrun.store.checkpoint import read_checkpoint
+from pgrun.system.processes import Cores
+from pgrun.training.population import Population
 
 ROOT = Path(__file__).parents[1]
 PGRUN = str(Path(sys.executable).with_name("pgrun"))

@@ -1,67 +1,76 @@
-"""Imports run one way, and each room stays ignorant of what it should."""
+"""Imports run one way, and each package stays ignorant of what it should."""
 
 import ast
-import graphlib
 import tomllib
 
 import pytest
 from helpers import ROOT
 
-# A module may import only from its own line or the lines above.
-LAYERS = [
-    "errors version text randomness startup stopping state config config_messages locate actions",
-    "compiled processes segments episodes plugins",
-    "envs policy store",
-    "optimiser rollout tally faults",
-    "estimator",
-    "population keeping recorder training",
-    "sweep",
-    "analysis",
-    "cli __init__ __main__",
-]
-RANK = {name: rank for rank, line in enumerate(LAYERS) for name in line.split()}
+# A module may import only from its own entry or earlier ones. The longest name that fits counts.
+ORDER = """
+    errors version text state config system kernels store envs config.checks
+    estimator.user_objects rollout.batch policy rollout updates estimator training sweep analysis cli
+    __init__ __main__
+""".split()  # noqa: SIM905
 UNAWARE = {
-    "envs": {"policy", "store"},
-    "policy": {"envs", "store"},
-    "store": {"envs", "policy", "torch"},
-    "rollout": {"store"},
-    "estimator": {"envs", "rollout", "store", "gymnasium"},
-    "training": {"store"},
-    "analysis": {"training", "recorder"},
+    "envs": {"pgrun.store"},
+    "policy": {"pgrun.store", "gymnasium"},
+    "store": {"torch"},
+    "rollout": {"pgrun.store"},
+    "updates": {"pgrun.store", "gymnasium"},
+    "estimator": {"pgrun.store", "gymnasium"},
+    "analysis": {"pgrun.training.loop", "pgrun.training.recorder"},
 }
 SOURCES = sorted((ROOT / "pgrun").rglob("*.py"))
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(source):
+    """Dotted names. `from a import b` gives a.b, since b may be a module."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def room(path):
-    return path.relative_to(ROOT / "pgrun").parts[0].removesuffix(".py")
+def is_within(name, package):
+    return f"{name}.".startswith(f"{package}.")
 
 
-def rooms_used(path):
-    return {name.removeprefix("pgrun.").partition(".")[0] for name in imports(path)}
+def rank(name):
+    entries = [entry for entry in ORDER if is_within(name, f"pgrun.{entry}")]
+    return ORDER.index(max(entries, key=len, default="__init__"))
+
+
+def forbidden_imports(module, source):
+    package = module.split(".")[1]
+    unaware = UNAWARE.get(package, set()) | (set() if package == "cli" else {"hydra", "omegaconf"})
+    return [
+        name
+        for name in imports(source)
+        if any(is_within(name, other) for other in unaware)
+        or (is_within(name, "pgrun") and rank(name) > rank(module))
+    ]
 
 
 @pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_imports_point_down(path):
-    own = {name.split(".")[1] for name in imports(path) if name.startswith("pgrun.")}
-    assert all(RANK[name] <= RANK[room(path)] for name in own)
-    assert not rooms_used(path) & UNAWARE.get(room(path), set())
-    assert room(path) == "cli" or not rooms_used(path) & {"hydra", "omegaconf"}
+def test_imports_point_one_way(path):
+    module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    assert not forbidden_imports(module, path.read_text())
 
 
-def test_no_cycles_between_rooms():
-    graph = {}
-    for path in SOURCES:
-        own = {name.split(".")[1] for name in imports(path) if name.startswith("pgrun.")}
-        graph.setdefault(room(path), set()).update(own - {room(path)})
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(RANK)
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from pgrun import sweep",
+        "import pgrun.sweep.jobs",
+        "from pgrun import store",
+        "import pgrun",
+    ],
+)
+def test_each_spelling_of_a_forbidden_import_is_caught(line):
+    assert forbidden_imports("pgrun.policy.mlp", line)
 
 
 def test_every_package_ships():

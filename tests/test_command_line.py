@@ -301,7 +301,7 @@ def test_the_template_works_from_its_own_folder():
 
 
 def test_without_a_terminal_progress_is_plain_lines(command, monkeypatch):
-    monkeypatch.setattr("pgrun.sweep.display._PLAIN_LINE_SECONDS", 0)
+    monkeypatch.setattr("pgrun.sweep.progress._PLAIN_LINE_SECONDS", 0)
     _, output, errors = command("episodes=16 plot=false")
     assert "100% 16 episodes, return" in output and "\r" not in output + errors
 

@@ -10,10 +10,10 @@ import toys
 from gymnasium.utils.env_checker import check_env
 from helpers import collect, population_for, python, set_parameters, settings_for
 
-from pgrun.compiled.jit import cpu_kernel
 from pgrun.envs import integer, normal, register, uniform
 from pgrun.envs.catalogue import COMPILED, inspect_env
 from pgrun.errors import UsageError
+from pgrun.kernels.link import cpu_kernel
 
 CLASSIC = {
     "CartPole-v1": [2.5, 3, 0.22, 3],
@@ -119,7 +119,7 @@ def test_users_dynamics_are_bounds_checked():
 
 def test_an_edit_in_another_file_takes_effect():
     Path("rules.py").write_text("import prices\ndef pay(x):\n    return prices.double(x)\n")
-    code = "import rules; from pgrun.compiled.jit import cpu_kernel as k; f = k(rules.pay); print(f(1), len(f.stats.cache_hits))"
+    code = "import rules; from pgrun.kernels.link import cpu_kernel as k; f = k(rules.pay); print(f(1), len(f.stats.cache_hits))"
     outputs = []
     for factor in (2, 2, 30):
         Path("prices.py").write_text(f"FACTOR = {factor}\ndef double(x):\n    return FACTOR * x\n")
@@ -130,7 +130,7 @@ def test_an_edit_in_another_file_takes_effect():
 def test_kernels_run_with_nowhere_to_cache():
     Path("rules.py").write_text("def pay(x):\n    return x + 1\n")
     Path("__pycache__").touch()  # files where directories should be: not even root can write there
-    code = "import rules; from pgrun.compiled.jit import cpu_kernel as k; f = k(rules.pay); print(f(1), f.stats.cache_path)"
+    code = "import rules; from pgrun.kernels.link import cpu_kernel as k; f = k(rules.pay); print(f(1), f.stats.cache_path)"
     blocked = str(Path("__pycache__").absolute())
     assert python(
         code, {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": ""}
@@ -138,7 +138,7 @@ def test_kernels_run_with_nowhere_to_cache():
 
 
 def test_what_the_digest_cannot_see_into_is_not_cached():
-    code = "import rules; from pgrun.compiled.jit import cpu_kernel as k; print(k(rules.pay)())"
+    code = "import rules; from pgrun.kernels.link import cpu_kernel as k; print(k(rules.pay)())"
     for price in (1, 70):
         Path("rules.py").write_text(
             f"import enum\nclass Pay(enum.IntEnum):\n    STEP = {price}\ndef pay():\n    return Pay.STEP + 0\n"

@@ -13,7 +13,7 @@ from helpers import BASELINES, collect, gradient_of, population_for, set_paramet
 from toys import LIMIT, NEXT, REWARD, TARGET
 
 import pgrun
-from pgrun.episodes import Episodes
+from pgrun.rollout.batch import Batch
 
 GAMMA = 0.7
 CHAIN = f"experiment=plain env=gym env.id=toys:Chain-v0 net=linear gamma={GAMMA}"
@@ -67,7 +67,7 @@ def as_episodes(batches):
     episodes = [trajectory for batch in batches for trajectory in batch]
     states, actions = np.array([step for trajectory in episodes for step in trajectory]).T
     finals = np.array([NEXT[trajectory[-1]] for trajectory in episodes])
-    return Episodes(
+    return Batch(
         num_runs=len(batches),
         observations=torch.eye(3)[states],
         actions=torch.tensor(actions, dtype=torch.float32)[:, None],

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pgrun
-from pgrun.store.logs import read_table
+from pgrun.store.tables import read_table
 
 
 def test_catch_is_compiled_and_learned(train, capsys):

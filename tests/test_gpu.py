@@ -11,14 +11,14 @@ from fake_gpu import GPU, FakeGpu
 from helpers import BASELINES, CPU, collect, population_for, python, settings_for
 from msgspec.structs import replace
 
-from pgrun.processes import Cores
 from pgrun.store.checkpoint import read_checkpoint
-from pgrun.store.logs import read_table
 from pgrun.store.run import Run
+from pgrun.store.tables import read_table
 from pgrun.sweep import devices
 from pgrun.sweep.jobs import EnvCatalogue
-from pgrun.sweep.pieces import Piece, plan_pieces
+from pgrun.sweep.planning import Piece, plan_pieces
 from pgrun.sweep.worker import train_piece
+from pgrun.system.processes import Cores
 
 pytest.importorskip("numba_cuda", reason="numba-cuda has no build for this platform")
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -39,7 +39,7 @@ ENVS = [
 
 
 def compare_rollouts(env_id, device):
-    from pgrun.randomness import TRAINING
+    from pgrun.kernels.randomness import TRAINING
     from pgrun.rollout.batches import schedule
     from pgrun.rollout.cuda import CudaRollout
 

@@ -7,12 +7,12 @@ from helpers import CPU
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgrun.compiled.threads import Threads
-from pgrun.optimiser import Adam, Sgd, clipped, norms
+from pgrun.kernels.segments import Segments
+from pgrun.kernels.threads import Threads
 from pgrun.policy.mlp import Mlp
-from pgrun.policy.moments import RunningMoments
+from pgrun.policy.normaliser import RunningMoments
 from pgrun.policy.parameters import Parameters
-from pgrun.segments import Segments
+from pgrun.updates.optimisers import Adam, Sgd, clipped, norms
 
 lengths = st.lists(st.integers(0, 300), min_size=1, max_size=5).filter(any).map(np.array)
 close = torch.testing.assert_close

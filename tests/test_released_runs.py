@@ -13,7 +13,7 @@ import torch
 from helpers import ROOT
 
 import pgrun
-from pgrun.store.logs import read_table
+from pgrun.store.tables import read_table
 
 SAVED = sorted(path.parent for path in (ROOT / "tests/fixtures").glob("*/*/eval.json"))
 pytestmark = pytest.mark.parametrize("saved", SAVED, ids=lambda p: f"{p.parent.name}/{p.name}")

@@ -29,8 +29,8 @@ from helpers import (
 import pgrun
 from pgrun.store import directory
 from pgrun.store.checkpoint import read_checkpoint
-from pgrun.store.logs import read_table
 from pgrun.store.run import Run
+from pgrun.store.tables import read_table
 
 LONG = "experiment=textbook episodes=1e9 plot=false"
 
@@ -295,8 +295,8 @@ def test_a_closed_pipe_does_not_stop_training(train, monkeypatch):
         if "%" in text:
             raise BrokenPipeError
 
-    monkeypatch.setattr("pgrun.sweep.display._PLAIN_LINE_SECONDS", 0)
-    monkeypatch.setattr("pgrun.sweep.display.print", closed, raising=False)
+    monkeypatch.setattr("pgrun.sweep.progress._PLAIN_LINE_SECONDS", 0)
+    monkeypatch.setattr("pgrun.sweep.progress.print", closed, raising=False)
     assert train("episodes=16")[0].status == "finished"
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
 
 from pgrun.store import events
-from pgrun.store.logs import read_table
+from pgrun.store.tables import read_table
 
 
 def test_logs_agree_with_each_other(train):

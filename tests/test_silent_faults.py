@@ -11,9 +11,9 @@ import pgrun
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.observations import observation_flattener
 from pgrun.estimator.weights import normalised
-from pgrun.randomness import derived_seed
+from pgrun.kernels.randomness import derived_seed
 from pgrun.store.checkpoint import read_checkpoint
-from pgrun.store.logs import read_table
+from pgrun.store.tables import read_table
 
 TOY = "experiment=plain env=gym env.id=toys:"
 BOTH_PATHS = pytest.mark.parametrize("path", ["env.compiled=true", "env.compiled=false"])

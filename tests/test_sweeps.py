@@ -13,10 +13,10 @@ from omegaconf import OmegaConf
 
 from pgrun.cli.compose import Composer, own_hydra_state
 from pgrun.cli.launchers import prepare_launch
-from pgrun.randomness import TRAINING, derived_seed
+from pgrun.kernels.randomness import TRAINING, derived_seed
 from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue, job_name
-from pgrun.sweep.pieces import plan_pieces, populations
+from pgrun.sweep.planning import plan_pieces, populations
 
 SMALL = "-m experiment=plain episodes=16 lr=0.01,0.02 num_seeds=2 plot=false"
 

@@ -13,16 +13,16 @@ from msgspec.structs import replace
 from pgrun.analysis import statistics
 from pgrun.analysis.saved import Saved, open_only_run, open_saved, restore
 from pgrun.analysis.video import record
-from pgrun.compiled.threads import Threads
 from pgrun.envs.catalogue import inspect_env
 from pgrun.errors import UsageError
-from pgrun.faults import find_faults
-from pgrun.processes import torch_as_pgrun_needs, usable_cores
-from pgrun.randomness import TESTING
+from pgrun.kernels.randomness import TESTING
+from pgrun.kernels.threads import Threads
 from pgrun.rollout.batches import make_rollout, schedule
+from pgrun.rollout.faults import find_faults
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import write_json
-from pgrun.sweep.pieces import largest_piece, populations
+from pgrun.sweep.planning import largest_piece, populations
+from pgrun.system.processes import torch_as_pgrun_needs, usable_cores
 from pgrun.text import number, shown_path, span, table, typed_path
 
 # Episodes for each run in one go, which bounds the memory that their steps take.

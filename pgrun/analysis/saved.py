@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pgrun.compiled.threads import Threads
+from pgrun.config.checks import check
+from pgrun.config.imports import check_trust
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
-from pgrun.locate import check_trust
+from pgrun.kernels.threads import Threads
 from pgrun.policy.policy import Policy
 from pgrun.state import within
 from pgrun.store.checkpoint import Checkpoint, Kept, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
 from pgrun.store.run import Run, run_paths
-from pgrun.sweep.checks import check
 from pgrun.text import shown_path
 
 MID_TRAINING = "mid-training"

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgrun.actions import LOW
 from pgrun.analysis.saved import Saved, open_only_run, restore
-from pgrun.compiled.threads import Threads
-from pgrun.config import to_dict
+from pgrun.config.schema import to_dict
 from pgrun.envs.action_spaces import ActionAdapter, flat_mask
+from pgrun.envs.actions import LOW
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.observations import observation_flattener
+from pgrun.kernels.threads import Threads
 from pgrun.policy.distribution import FORBIDDEN
-from pgrun.policy.moments import standardise
-from pgrun.processes import torch_as_pgrun_needs
+from pgrun.policy.normaliser import standardise
+from pgrun.system.processes import torch_as_pgrun_needs
 
 
 class TrainedPolicy(nn.Module):

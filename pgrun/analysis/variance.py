@@ -11,20 +11,20 @@ from msgspec.structs import replace
 from pgrun.analysis import statistics
 from pgrun.analysis.saved import MID_TRAINING, Saved, open_only_run, restore
 from pgrun.analysis.variance_output import Noise, show_noise
-from pgrun.compiled.threads import Threads
-from pgrun.config import Baseline, Plugin, Returns, Settings
+from pgrun.config.checks import MAX_LINEAR_OBSERVATION_SIZE
+from pgrun.config.schema import BaselineSettings, Plugin, Returns, Settings
 from pgrun.envs.catalogue import inspect_env
-from pgrun.episodes import Episodes
 from pgrun.errors import UsageError
 from pgrun.estimator.baselines import BASELINES
 from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.gradient import Estimator
 from pgrun.estimator.weights import step_weights
-from pgrun.processes import torch_as_pgrun_needs, usable_cores
-from pgrun.randomness import ANALYSIS
+from pgrun.kernels.randomness import ANALYSIS
+from pgrun.kernels.threads import Threads
 from pgrun.rollout.base import Rollout
+from pgrun.rollout.batch import Batch
 from pgrun.rollout.batches import make_rollout, schedule
-from pgrun.sweep.checks import MAX_LINEAR_OBSERVATION_SIZE
+from pgrun.system.processes import torch_as_pgrun_needs, usable_cores
 
 RETURNS = get_args(Returns)
 _FITTING_BATCHES, _FITTING_PASSES = 100, 3
@@ -74,7 +74,7 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
     )
 
 
-def _draw(rollout: Rollout, settings: Settings, batches: int, batch_size: int) -> list[Episodes]:
+def _draw(rollout: Rollout, settings: Settings, batches: int, batch_size: int) -> list[Batch]:
     seed, size, drawn = np.array([settings.seed]), np.array([batch_size]), []
     for first in np.arange(batches)[:, None] * batch_size:
         rows = schedule(seed, first, size, first if settings.shared_start else None)
@@ -107,7 +107,7 @@ def _variants(
     )
     for name in reversed(BASELINES):
         if name != "linear" or observation_size <= MAX_LINEAR_OBSERVATION_SIZE:
-            yield name, replace(bare, baseline=Baseline(name=name)), RETURNS[::-1]  # type: ignore[arg-type]
+            yield name, replace(bare, baseline=BaselineSettings(name=name)), RETURNS[::-1]  # type: ignore[arg-type]
     if settings.baseline.target:
         yield settings.baseline.target, bare, RETURNS
     if bare != (settings if settings.has_critic else replace(settings, critic=bare.critic)):

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from pgrun.analysis.figures import COLOURS, rendered, styled
+from pgrun.analysis.report.figures import COLOURS, rendered, styled
 from pgrun.analysis.saved import Saved
 from pgrun.store.files import write_whole
 from pgrun.text import csv_bytes, shown_path, table

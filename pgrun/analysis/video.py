@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 
 from pgrun.analysis.saved import Saved, restore
-from pgrun.compiled.threads import Threads
 from pgrun.envs.catalogue import explain_dependency, inspect_env
 from pgrun.errors import UsageError, missing_extra
-from pgrun.randomness import TESTING
+from pgrun.kernels.randomness import TESTING
+from pgrun.kernels.threads import Threads
 from pgrun.rollout.batches import schedule
-from pgrun.rollout.gym_player import GymPlayer
+from pgrun.rollout.gym_episodes import GymRollout
 from pgrun.store.files import writing
 from pgrun.text import shown_path
 
@@ -31,7 +31,7 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         os.environ.setdefault(variable, "dummy")  # frames need neither a window nor sound
     settings = saved.run.settings
     env = inspect_env(settings.env)
-    player = GymPlayer(
+    player = GymRollout(
         restore([saved], env, Threads()), env, settings.env, greedy, render_mode="rgb_array"
     )
     writer: Any = None

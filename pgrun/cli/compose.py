@@ -23,8 +23,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pgrun.config import BATCH_SIZES, BUDGETS, Settings, parse_settings
-from pgrun.config_messages import unknown_setting
+from pgrun.config.messages import unknown_setting
+from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings
 from pgrun.errors import UsageError, missing_extra, suggest
 from pgrun.text import typed_path
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from omegaconf import DictConfig
 
-from pgrun.config import defining_values
+from pgrun.config.schema import defining_values
 from pgrun.errors import UsageError
 from pgrun.store import directory
 from pgrun.store.run import CONFIG, Run, read_run

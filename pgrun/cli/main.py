@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
 from pgrun.errors import UsageError, suggest
-from pgrun.startup import imports_are_done, prepare_process
+from pgrun.system.startup import imports_are_done, prepare_process
 
 if TYPE_CHECKING:
     from pgrun.cli.outcome import RunResult
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _FAILED, _REFUSED = 1, 2
 _ANALYSES = {
     "eval": "pgrun.analysis.evaluation:evaluate",
-    "report": "pgrun.analysis.report:report",
+    "report": "pgrun.analysis.report.command:report",
     "variance": "pgrun.analysis.variance:compare_estimators",
     "export": "pgrun.analysis.export:export",
 }
@@ -65,7 +65,7 @@ def _train(arguments: Sequence[str], fresh_process: bool) -> "list[RunResult]":
         )
 
     from pgrun.cli.train import show_settings, train
-    from pgrun.locate import working_directory_importable
+    from pgrun.config.imports import working_directory_importable
 
     if options.cfg:
         show_settings(options)
@@ -79,7 +79,7 @@ def _status(results: "Sequence[RunResult]") -> int:
 
 
 def _run_command(command: str, options: argparse.Namespace) -> int:
-    from pgrun.locate import working_directory_importable
+    from pgrun.config.imports import working_directory_importable
 
     with working_directory_importable():
         if command == "resume":

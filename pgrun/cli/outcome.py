@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pgrun.config import RECENT_EPISODES, to_dict
+from pgrun.config.schema import RECENT_EPISODES, to_dict
 from pgrun.store.run import Run, Summary
 from pgrun.text import number, shown_path
 
@@ -30,7 +30,7 @@ def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
     if len(runs) == 1:
         _conclude_one(runs[0], summaries[0])
     else:
-        from pgrun.analysis.report import sum_up
+        from pgrun.analysis.report.command import sum_up
 
         sum_up(root, runs, plot=runs[0].settings.plot)
 
@@ -62,6 +62,6 @@ def _conclude_one(run: Run, summary: Summary) -> None:
         f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training"
     )
     if run.settings.plot:
-        from pgrun.analysis.figures import draw_run
+        from pgrun.analysis.report.figures import draw_run
 
         draw_run(run)

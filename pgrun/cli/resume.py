@@ -10,14 +10,14 @@ import yaml
 
 from pgrun.cli.compose import Composer, own_hydra_state, settings_of
 from pgrun.cli.outcome import RunResult, conclude
-from pgrun.config import BUDGETS, defining_values, to_dict
+from pgrun.config.checks import check
+from pgrun.config.imports import check_trust
+from pgrun.config.schema import BUDGETS, defining_values, to_dict
 from pgrun.errors import UsageError
-from pgrun.locate import check_trust
 from pgrun.store import directory
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.logs import check_logs
 from pgrun.store.run import CONFIG, Run
-from pgrun.sweep.checks import check
 from pgrun.sweep.jobs import EnvCatalogue
 
 _CHANGEABLE = (*BUDGETS, "stop_at", "device", "cores", "checkpoint_seconds", "plot")
@@ -48,10 +48,10 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
             _check_checkpoint(run)
 
         if unfinished:
-            from pgrun.processes import usable_cores
-            from pgrun.sweep.display import banner
-            from pgrun.sweep.pieces import check_devices
+            from pgrun.sweep.planning import check_devices
+            from pgrun.sweep.progress import banner
             from pgrun.sweep.scheduler import train_runs
+            from pgrun.system.processes import usable_cores
 
             if not for_hydra:
                 check_devices(unfinished, envs)

@@ -17,16 +17,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from pgrun.cli.compose import Composer, settings_of
 from pgrun.cli.destination import Destination
-from pgrun.config import Settings
+from pgrun.config.imports import working_directory_importable
+from pgrun.config.schema import Settings
 from pgrun.errors import UsageError
-from pgrun.locate import working_directory_importable
-from pgrun.processes import usable_cores
 from pgrun.store.directory import JOB_LOCK, holding
 from pgrun.store.run import CONFIG, Run, read_run, run_paths
-from pgrun.sweep.display import banner
 from pgrun.sweep.jobs import EnvCatalogue, Job, job_name, runs_of
-from pgrun.sweep.pieces import check_devices
+from pgrun.sweep.planning import check_devices
+from pgrun.sweep.progress import banner
 from pgrun.sweep.scheduler import train_runs
+from pgrun.system.processes import usable_cores
 
 
 class JobFailedError(Exception):

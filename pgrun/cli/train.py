@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from pgrun.cli.compose import Composer, own_hydra_state, quote_paths, settings_of, task_tree
 from pgrun.cli.destination import Destination
 from pgrun.cli.outcome import RunResult, conclude
-from pgrun.config import MAX_RUNS, to_dict
+from pgrun.config.schema import MAX_RUNS, to_dict
 from pgrun.errors import UsageError
 from pgrun.store.directory import find_runs
 from pgrun.sweep.jobs import EnvCatalogue, Job, runs_of
@@ -58,10 +58,10 @@ def _single_job(
         root = destination.root
         runs = runs_of([Job("", settings)], root, envs, alone=True)
 
-        from pgrun.processes import usable_cores
-        from pgrun.sweep.display import banner
-        from pgrun.sweep.pieces import check_devices
+        from pgrun.sweep.planning import check_devices
+        from pgrun.sweep.progress import banner
         from pgrun.sweep.scheduler import train_runs
+        from pgrun.system.processes import usable_cores
 
         check_devices(runs, envs)
         destination.accept(runs)

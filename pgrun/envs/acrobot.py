@@ -9,7 +9,7 @@ import numpy as np
 
 from pgrun.envs.dynamics import Dynamics
 from pgrun.envs.pendulum import wrap_angle
-from pgrun.randomness import uniform
+from pgrun.kernels.randomness import uniform
 
 GRAVITY, DT = 9.8, 0.2
 MAX_SPINS = (4 * math.pi, 9 * math.pi)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pgrun.actions import Actions
+from pgrun.envs.actions import Actions
 from pgrun.errors import UsageError
 
 Space = spaces.Space[Any]

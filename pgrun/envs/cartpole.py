@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pgrun.envs.dynamics import Dynamics
-from pgrun.randomness import uniform
+from pgrun.kernels.randomness import uniform
 
 GRAVITY, FORCE, DT = 9.8, 10.0, 0.02
 CART_MASS, POLE_MASS, HALF_LENGTH = 1.0, 0.1, 0.5

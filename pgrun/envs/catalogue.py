@@ -8,14 +8,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from pgrun.actions import Actions
-from pgrun.config import Env
+from pgrun.config.imports import locate
+from pgrun.config.schema import EnvSettings
 from pgrun.envs import acrobot, cartpole, corridor, mountain_car, pendulum  # noqa: F401 (registers)
 from pgrun.envs.action_spaces import ActionAdapter
+from pgrun.envs.actions import Actions
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
 from pgrun.envs.observations import observation_shape
 from pgrun.errors import UsageError, missing_extra
-from pgrun.locate import locate
 
 DEFAULT_EPISODE_LIMIT = 1000
 
@@ -52,7 +52,7 @@ class EnvFacts:
         return self.observation_size + self.actions.outputs + 8
 
 
-def make_env(settings: Env, **extra: Any) -> gym.Env[Any, Any]:
+def make_env(settings: EnvSettings, **extra: Any) -> gym.Env[Any, Any]:
     kwargs = settings.kwargs | extra
     try:
         with warnings.catch_warnings():
@@ -87,7 +87,7 @@ def explain_dependency(error: Exception) -> UsageError:
     return UsageError(str(error))
 
 
-def inspect_env(settings: Env) -> EnvFacts:
+def inspect_env(settings: EnvSettings) -> EnvFacts:
     with contextlib.closing(make_env(settings)) as env:
         spec = gym.spec(env.unwrapped.spec.id) if env.unwrapped.spec else None
         limit = settings.max_episode_steps or (spec and spec.max_episode_steps)
@@ -103,7 +103,7 @@ def inspect_env(settings: Env) -> EnvFacts:
         )
 
 
-def _dynamics(env: gym.Env[Any, Any], settings: Env) -> Dynamics | None:
+def _dynamics(env: gym.Env[Any, Any], settings: EnvSettings) -> Dynamics | None:
     """Compiled dynamics, provided that nothing could make the environment differ from them."""
     core = env.unwrapped
     if not settings.compiled or settings.action_mask or settings.wrappers:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pgrun.envs.dynamics import Dynamics
-from pgrun.randomness import uniform
+from pgrun.kernels.randomness import uniform
 
 GRAVITY, MAX_SPEED, LEFT_WALL, RIGHT_WALL = 0.0025, 0.07, -1.2, 0.6
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pgrun.envs.dynamics import Dynamics
-from pgrun.randomness import uniform
+from pgrun.kernels.randomness import uniform
 
 GRAVITY, DT, MAX_SPIN = 10.0, 0.05, 8.0
 

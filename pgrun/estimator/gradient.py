@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgrun.episodes import Episodes
 from pgrun.estimator.baselines import make_baseline
 from pgrun.estimator.baselines.base import Context, Metrics
 from pgrun.estimator.objective import surrogate_terms
 from pgrun.estimator.steps import ScoredSteps, steps_of
+from pgrun.estimator.user_objects import UserObject
 from pgrun.estimator.weights import step_weights
-from pgrun.plugins import UserObject
 from pgrun.policy.policy import Policy
+from pgrun.rollout.batch import Batch
 from pgrun.state import Composite
 
 
@@ -46,7 +46,7 @@ class Estimator(Composite):
             self._extra_loss = UserObject(shared.loss, shared.seed, context.device)
             self.parts = {**self.parts, "loss": self._extra_loss}
 
-    def weigh(self, episodes: Episodes) -> Weighing:
+    def weigh(self, episodes: Batch) -> Weighing:
         returns, baseline = self.baseline.estimate(episodes, self._gamma)
         advantages, shared = returns - baseline, self._settings
         weights = step_weights(
@@ -55,7 +55,7 @@ class Estimator(Composite):
         return Weighing(returns, advantages, weights)
 
     def differentiate(
-        self, policy: Policy, episodes: Episodes, weights: Tensor, just_acted: bool = True
+        self, policy: Policy, episodes: Batch, weights: Tensor, just_acted: bool = True
     ) -> Estimate:
         """Runs share no parameters, so one backward pass over the summed losses serves them all."""
         parameters = policy.parameters.values.detach().requires_grad_()
@@ -79,7 +79,7 @@ class Estimator(Composite):
         (gradient,) = torch.autograd.grad(loss, parameters)
         return Estimate(gradient, terms.detach(), scores.entropy.detach(), extra)
 
-    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
         """Learn from a batch, once its gradient has been taken."""
         metrics = self.baseline.fit(episodes, returns)
         if self._extra_loss:
@@ -87,7 +87,7 @@ class Estimator(Composite):
         return metrics
 
 
-def describe(episodes: Episodes, weighing: Weighing, estimate: Estimate) -> Metrics:
+def describe(episodes: Batch, weighing: Weighing, estimate: Estimate) -> Metrics:
     """The metrics of docs/metrics.md that the estimator supplies."""
     runs = episodes.by_run
     columns = estimate.terms, estimate.entropy, weighing.returns, weighing.advantages

@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgrun.episodes import Episodes
+from pgrun.rollout.batch import Batch
 
 
-def reward_to_go(episodes: Episodes, gamma: np.ndarray) -> Tensor:
+def reward_to_go(episodes: Batch, gamma: np.ndarray) -> Tensor:
     """G[t] = Σ_{k≥t} γ^(k−t) r[k]"""
     return _discounted_sum(episodes, episodes.rewards, gamma)
 
 
 def lambda_return(
-    episodes: Episodes,
+    episodes: Batch,
     gamma: np.ndarray,
     gae_lambda: np.ndarray,
     values: Tensor,
@@ -30,7 +30,7 @@ def lambda_return(
     return _discounted_sum(episodes, episodes.rewards + future, gamma * gae_lambda)
 
 
-def discount_since_start(episodes: Episodes, gamma: np.ndarray) -> Tensor:
+def discount_since_start(episodes: Batch, gamma: np.ndarray) -> Tensor:
     """γ^t, by repeated multiplication: `pow` rounds differently from one place to the next."""
     powers = gamma[:, None].repeat(episodes.by_episode.longest, axis=1)
     powers[:, 0] = 1
@@ -38,5 +38,5 @@ def discount_since_start(episodes: Episodes, gamma: np.ndarray) -> Tensor:
     return table.take(episodes.run_and_time(table.shape[1]))
 
 
-def _discounted_sum(episodes: Episodes, rewards: Tensor, discount: np.ndarray) -> Tensor:
+def _discounted_sum(episodes: Batch, rewards: Tensor, discount: np.ndarray) -> Tensor:
     return episodes.by_episode.discounted_sum(rewards, discount[episodes.run])

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import Tensor
 
-from pgrun.episodes import Episodes
+from pgrun.rollout.batch import Batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ScoredSteps(Steps):
     parameters: Tensor  # the policy's, as one vector
 
 
-def steps_of(episodes: Episodes) -> Steps:
+def steps_of(episodes: Batch) -> Steps:
     return Steps(
         episodes.observations,
         episodes.t,

@@ -3,12 +3,12 @@
 import numpy as np
 from torch import Tensor
 
-from pgrun.episodes import Episodes
 from pgrun.estimator.returns import discount_since_start
+from pgrun.rollout.batch import Batch
 
 
 def step_weights(
-    kind: str, episodes: Episodes, advantages: Tensor, gamma: np.ndarray, normalize: bool
+    kind: str, episodes: Batch, advantages: Tensor, gamma: np.ndarray, normalize: bool
 ) -> Tensor:
     """From the advantages A[t] = G[t] − b[t]:
 
@@ -25,7 +25,7 @@ def step_weights(
     return advantages
 
 
-def normalised(episodes: Episodes, advantages: Tensor) -> Tensor:
+def normalised(episodes: Batch, advantages: Tensor) -> Tensor:
     """(A − mean) / deviation, over the steps of each run's batch. Equal advantages give 0."""
     runs = episodes.by_run
     mean, variance = runs.mean_and_variance(advantages[:, None])[:, :, 0]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pgrun.actions import Actions
+from pgrun.envs.actions import Actions
 from pgrun.policy.steps_last import steps_last
 
 # A forbidden option's logit: finite, so that its probability of 0 times its log is 0 and not NaN.

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgrun.compiled.jit import cpu_kernel
-from pgrun.compiled.lanes import LANES
-from pgrun.compiled.matmul import RELU, TANH
-from pgrun.compiled.threads import Threads
+from pgrun.kernels.link import cpu_kernel
+from pgrun.kernels.matmul import RELU, TANH
+from pgrun.kernels.segments import Segments
+from pgrun.kernels.simd import LANES
+from pgrun.kernels.threads import Threads
 from pgrun.policy import mlp_kernels
 from pgrun.policy.mlp_kernels import BIASES, WEIGHTS
 from pgrun.policy.parameters import copy_into
 from pgrun.policy.steps_last import steps_last
-from pgrun.segments import Segments
 
 _ACTIVATIONS = {"relu": (RELU, nn.ReLU), "tanh": (TANH, nn.Tanh)}
 # A run's gradient is summed over chunks of this many steps, in order, whatever the thread count.

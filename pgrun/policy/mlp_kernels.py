@@ -7,10 +7,10 @@ layer's [out, in], so vector lanes always run along a padded width.
 
 import numpy as np
 
-from pgrun.compiled.jit import inlined
-from pgrun.compiled.lanes import LANES
-from pgrun.compiled.matmul import IDENTITY, SLOPE, dot_rows, multiply
-from pgrun.compiled.single_lane import Matrix
+from pgrun.kernels.link import inlined
+from pgrun.kernels.matmul import IDENTITY, SLOPE, dot_rows, multiply
+from pgrun.kernels.simd import LANES
+from pgrun.kernels.single_lane import Matrix
 
 # Columns of `layers`: a layer's input width, that width padded, where the input lies in a row of
 # scratch, and where the layer's weights and biases lie among the parameters.

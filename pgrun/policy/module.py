@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pgrun.errors import UsageError
+from pgrun.kernels.segments import Segments
 from pgrun.policy.parameters import copy_into
 from pgrun.policy.steps_last import steps_last
-from pgrun.segments import Segments
 from pgrun.state import State
 
 

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgrun.actions import Actions
-from pgrun.compiled.lanes import LANES
-from pgrun.compiled.threads import Threads
-from pgrun.config import Settings
-from pgrun.episodes import Episodes
-from pgrun.locate import locate
-from pgrun.plugins import seeded_torch
+from pgrun.config.imports import locate
+from pgrun.config.schema import Settings
+from pgrun.envs.actions import Actions
+from pgrun.estimator.user_objects import seeded_torch
+from pgrun.kernels.randomness import POLICY_WEIGHTS, derived_seed
+from pgrun.kernels.simd import LANES
+from pgrun.kernels.threads import Threads
 from pgrun.policy import distribution
 from pgrun.policy.mlp import Mlp
 from pgrun.policy.module import ModuleNetwork
-from pgrun.policy.moments import RunningMoments, standardise
+from pgrun.policy.normaliser import RunningMoments, standardise
 from pgrun.policy.parameters import Parameters
 from pgrun.policy.steps_last import steps_last
-from pgrun.randomness import POLICY_WEIGHTS, derived_seed
+from pgrun.rollout.batch import Batch
 from pgrun.state import Composite, State, Stateful
 
 
@@ -82,7 +82,7 @@ class Policy(Composite):
                 weights[-self.actions.outputs :] = run.init.bias
         return np.concatenate([weights, np.full(self.actions.reals, math.log(run.init.std))])
 
-    def as_seen(self, episodes: Episodes) -> Episodes:
+    def as_seen(self, episodes: Batch) -> Batch:
         """The episodes with their observations as the network saw them."""
         if not self.normalises:
             return episodes
@@ -94,12 +94,12 @@ class Policy(Composite):
             finals.numpy(),
         )
 
-    def update_normaliser(self, raw: Episodes) -> None:
+    def update_normaliser(self, raw: Batch) -> None:
         if self.normalises:
             self.normaliser.update(raw.observations, raw.by_run)
 
     def score(
-        self, parameters: Tensor, episodes: Episodes, just_acted: bool, trains_entropy: bool
+        self, parameters: Tensor, episodes: Batch, just_acted: bool, trains_entropy: bool
     ) -> Scores:
         """Score the actions taken, differentiably in `parameters`.
 

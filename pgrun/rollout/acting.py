@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pgrun.actions import CENTRE, HIGH, LOW, SCALE
-from pgrun.compiled.jit import inlined
-from pgrun.policy.moments import CLIP
-from pgrun.randomness import normal, uniform
+from pgrun.envs.actions import CENTRE, HIGH, LOW, SCALE
+from pgrun.kernels.link import inlined
+from pgrun.kernels.randomness import normal, uniform
+from pgrun.policy.normaliser import CLIP
 
 # Columns of a schedule, which has a row for each episode to play. An episode's action noise comes
 # from (seed, number), and its environment's randomness from (seed, start).

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pgrun.config import MAX_BATCH_VALUES
+from pgrun.config.schema import MAX_BATCH_VALUES
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.episodes import Episodes
 from pgrun.errors import UsageError
 from pgrun.policy.mlp import Mlp
 from pgrun.policy.policy import Policy
+from pgrun.rollout.batch import Batch
 
 Allocator = Callable[[tuple[int, ...], Any], Any]
 
@@ -22,7 +22,7 @@ class Rollout(abc.ABC):
         self.space = (env.actions.options, env.actions.mapping, greedy)
 
     @abc.abstractmethod
-    def play(self, schedule: np.ndarray, purpose: int) -> Episodes:
+    def play(self, schedule: np.ndarray, purpose: int) -> Batch:
         """Play each episode of `schedule` (see `acting.py`) to its end. Rows are sorted by run."""
 
     def close(self) -> None:  # noqa: B027

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pgrun.compiled.jit import cpu_kernel
-from pgrun.config import Settings
+from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.episodes import Episodes
+from pgrun.kernels.link import cpu_kernel
 from pgrun.policy.policy import Policy
-from pgrun.processes import Cores
 from pgrun.rollout.acting import NUMBER, RUN, SEED, START
 from pgrun.rollout.base import Rollout
+from pgrun.rollout.batch import Batch
 from pgrun.rollout.compiled import CompiledRollout
-from pgrun.rollout.gym_player import GymPlayer
-from pgrun.rollout.gym_team import GymTeam
+from pgrun.rollout.gym_episodes import GymRollout
+from pgrun.rollout.workers import ParallelGymRollout
+from pgrun.system.processes import Cores
 
 
 def is_compiled(settings: Settings, env: EnvFacts) -> bool:
@@ -26,8 +26,8 @@ def make_rollout(
 ) -> Rollout:
     if not is_compiled(runs[0], env):
         if cores.count > 1 and cores.start_method:
-            return GymTeam(policy, env, runs, cores, greedy)
-        return GymPlayer(policy, env, runs[0].env, greedy)
+            return ParallelGymRollout(policy, env, runs, cores, greedy)
+        return GymRollout(policy, env, runs[0].env, greedy)
     if policy.parameters.values.is_cpu:
         return CompiledRollout(policy, env, greedy)
     from pgrun.rollout.cuda import CudaRollout
@@ -72,7 +72,7 @@ class Batches:
         self._sizes = np.array([run.steps_per_update or run.episodes_per_update for run in runs])
         self._mean_lengths = np.full(len(runs), float(rollout.env.max_episode_steps))
 
-    def collect(self, active: np.ndarray, first: np.ndarray, purpose: int) -> Episodes:
+    def collect(self, active: np.ndarray, first: np.ndarray, purpose: int) -> Batch:
         """A batch for each active run, starting at its episode number `first`."""
         starts = first if self._shared_start else None
         if not self._by_steps:
@@ -91,7 +91,7 @@ class Batches:
             missing -= part.by_run.lengths
             np.divide(self._sizes - missing, played, out=self._mean_lengths, where=played > 0)
 
-        everything = Episodes.join(rounds)
+        everything = Batch.join(rounds)
         order = np.argsort(everything.run, kind="stable")
         lengths, totals = everything.lengths[order], self._sizes * active - missing
         steps_before = lengths.cumsum() - lengths - (totals.cumsum() - totals).repeat(played)

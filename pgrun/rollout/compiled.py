@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from pgrun.compiled.jit import cpu_kernel
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.episodes import Episodes
+from pgrun.kernels.link import cpu_kernel
 from pgrun.policy.mlp import Mlp
 from pgrun.policy.mlp_kernels import row_length
 from pgrun.policy.policy import Policy
 from pgrun.rollout.acting import RUN
 from pgrun.rollout.base import Rollout
+from pgrun.rollout.batch import Batch
 from pgrun.rollout.episode_loop import bindings, play_together
 
 _LOCKSTEP_EPISODES = 32
@@ -66,7 +66,7 @@ class CompiledRollout(Rollout):
     def _new_log(self, rows: int) -> tuple[Any, ...]:
         return np.zeros(1, np.int64), np.empty((rows, 2), np.int32), *self.step_arrays(rows)
 
-    def play(self, schedule: np.ndarray, purpose: int) -> Episodes:
+    def play(self, schedule: np.ndarray, purpose: int) -> Batch:
         task = (schedule, purpose, self.env.max_episode_steps)
         network, books = self.network(torch.Tensor.numpy), self.books(len(schedule))
 
@@ -92,7 +92,7 @@ class CompiledRollout(Rollout):
         self._mean_length = total / len(schedule)
         observations, actions, outputs, rewards = map(torch.from_numpy, steps)
         allowed = torch.from_numpy(np.empty((total, 0), bool))
-        return Episodes(
+        return Batch(
             len(network[0]), observations, actions, outputs, allowed, rewards,
             schedule[:, RUN].copy(), *books[:4],
         )  # fmt: skip

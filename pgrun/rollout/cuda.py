@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numba import config, cuda
 
-from pgrun.compiled import single_lane
-from pgrun.compiled.jit import link
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.dynamics import Dynamics
-from pgrun.episodes import Episodes
+from pgrun.kernels import single_lane
+from pgrun.kernels.link import link
 from pgrun.policy.mlp_kernels import row_length
 from pgrun.policy.policy import Policy
 from pgrun.rollout.acting import RUN
 from pgrun.rollout.base import Rollout
+from pgrun.rollout.batch import Batch
 from pgrun.rollout.episode_loop import bindings, play_together
 
 # One warp a block spreads a few thousand episodes over every multiprocessor.
@@ -86,7 +86,7 @@ class CudaRollout(Rollout):
         task = (schedule, purpose, self.env.max_episode_steps)
         return task, network, self.space, self.books(episodes, self._empty), log, scratch
 
-    def play(self, schedule: np.ndarray, purpose: int) -> Episodes:
+    def play(self, schedule: np.ndarray, purpose: int) -> Batch:
         blocks = -(-len(schedule) // _THREADS_PER_BLOCK)
         while True:
             arguments = self.arguments(schedule, purpose)
@@ -102,7 +102,7 @@ class CudaRollout(Rollout):
         order = torch.empty_like(t)
         order[(books[0].cumsum(0) - books[0])[episode] + t] = torch.arange(steps, device=t.device)
         observations, actions, outputs, rewards = (field[order] for field in logged)
-        return Episodes(
+        return Batch(
             len(self.policy.parameters.values), observations, actions, outputs,
             self._empty((steps, 0), np.bool_), rewards,
             schedule[:, RUN].copy(), *(book.cpu().numpy() for book in books[:4]),

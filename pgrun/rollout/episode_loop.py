@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pgrun.envs.dynamics import Dynamics
+from pgrun.kernels.randomness import stream_key
 from pgrun.policy.mlp_kernels import forward, row_length
-from pgrun.randomness import stream_key
 from pgrun.rollout.acting import NUMBER, RUN, SEED, START, sample, write_input
 
 reset: Any = None

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from pgrun.config import Settings, parse_settings, to_dict
+from pgrun.config.schema import Settings, parse_settings, to_dict
 from pgrun.errors import UsageError
 from pgrun.store.files import write_whole
 from pgrun.store.run import CHECKPOINT, FORMAT, Run, refuse_newer

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import msgspec
 
-from pgrun.config import parse_settings, to_dict
+from pgrun.config.schema import parse_settings, to_dict
 from pgrun.errors import UsageError
 from pgrun.store import run as names
 from pgrun.store.files import write_whole, writing

@@ -1,7 +1,5 @@
 """A run's growing files: episodes.csv, updates.csv and the TensorBoard events."""
 
-import csv
-import io
 import itertools
 import os
 import time
@@ -10,15 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pgrun.config import defining_values
+from pgrun.config.schema import defining_values
 from pgrun.errors import UsageError
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.files import append, writing
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary
+from pgrun.store.tables import EPISODE_COLUMNS
 from pgrun.text import csv_bytes
-
-_EPISODE_COLUMNS = ["episode", "steps", "episode_return", "episode_length"]
 
 
 class RunLog:
@@ -48,7 +45,7 @@ class RunLog:
             self._events, events.opening(self._steps + 1) + events.hyperparameters(settings)
         )
         if not self._sizes[EPISODES]:
-            self._append(EPISODES, csv_bytes([_EPISODE_COLUMNS]))
+            self._append(EPISODES, csv_bytes([EPISODE_COLUMNS]))
 
     def _append(self, name: str, content: bytes) -> None:
         append(self._folder / name, content)
@@ -133,24 +130,3 @@ def check_logs(folder: Path, checkpoint: Checkpoint) -> None:
                 f"{path} is missing, or was changed or saved again since the checkpoint. "
                 "Restore the file that pgrun wrote to resume this run."
             )
-
-
-def read_table(path: Path, is_complete: bool = True) -> dict[str, np.ndarray]:
-    """A CSV log's columns, with NaN for an empty cell. An incomplete log may end in half a line."""
-    try:
-        text = path.read_text("utf-8-sig") if path.exists() else ""
-        header, _, body = (f"{text}\n" if is_complete else text[: text.rfind("\n") + 1]).partition(
-            "\n"
-        )
-        names = next(csv.reader([header]), [])
-        needed = _EPISODE_COLUMNS if path.name == EPISODES else ["episode", "steps"]
-        if names and not set(needed) <= set(names):
-            raise ValueError(f"its first line must hold {','.join(needed)}, with commas between")
-        body = body.replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
-        if not body.strip():
-            return {name: np.empty(0) for name in names}
-        table = np.loadtxt(io.StringIO(body), delimiter=",", quotechar='"', ndmin=2)
-        table = table[~np.isnan(table[:, 1:]).all(1)]
-        return dict(zip(names, table.T, strict=True))
-    except ValueError as error:
-        raise UsageError(f"Cannot read {path}: {error}") from None

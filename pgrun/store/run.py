@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from pgrun.config import BUDGETS, RECENT_EPISODES, Settings, parse_settings, to_dict
+from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Settings, parse_settings, to_dict
 from pgrun.errors import UsageError
 from pgrun.store.files import write_json, write_whole, writing
 from pgrun.version import VERSION

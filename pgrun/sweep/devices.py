@@ -4,7 +4,7 @@ import importlib.util
 
 import torch
 
-from pgrun.config import Settings
+from pgrun.config.schema import Settings
 from pgrun.errors import UsageError, missing_extra
 
 # `auto` takes a GPU for this many compiled episodes at once for each core that it would leave idle,

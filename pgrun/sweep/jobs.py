@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from pgrun import config
-from pgrun.config import Settings
+from pgrun.config import schema
+from pgrun.config.checks import check
+from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts, inspect_env
 from pgrun.errors import UsageError
 from pgrun.store.run import Run
-from pgrun.sweep.checks import check
 
 _MAX_NAME_BYTES = 120
 
@@ -53,8 +53,8 @@ def job_name(varied: Sequence[tuple[str, str]]) -> str:
 
 def runs_of(jobs: Sequence[Job], root: Path, envs: EnvCatalogue, alone: bool) -> list[Run]:
     """`alone` puts a single run in `root` itself."""
-    if (count := sum(job.settings.num_seeds for job in jobs)) > config.MAX_RUNS:
-        raise UsageError(f"That is {count:,} runs, and the limit is {config.MAX_RUNS:,}.")
+    if (count := sum(job.settings.num_seeds for job in jobs)) > schema.MAX_RUNS:
+        raise UsageError(f"That is {count:,} runs, and the limit is {schema.MAX_RUNS:,}.")
     runs: dict[Path, Run] = {}
     for job in jobs:
         settings = _completed(job.settings, envs(job.settings))

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pgrun.compiled.jit import load_compiler
 from pgrun.errors import UsageError
-from pgrun.processes import Child, Cores, torch_as_pgrun_needs
-from pgrun.recorder import Progress
-from pgrun.startup import imports_are_done
-from pgrun.stopping import StopRequest
+from pgrun.kernels.link import load_compiler
 from pgrun.store.run import Run
-from pgrun.sweep.display import Display, resume_command, unheard_is_fine
 from pgrun.sweep.jobs import EnvCatalogue
-from pgrun.sweep.pieces import Piece, plan_pieces
+from pgrun.sweep.planning import Piece, plan_pieces
+from pgrun.sweep.progress import Display, ignoring_output_errors, resume_command
 from pgrun.sweep.worker import Compiling, Ended, Message, serve, train_piece
+from pgrun.system.processes import Child, Cores, torch_as_pgrun_needs
+from pgrun.system.signals import StopRequest
+from pgrun.system.startup import imports_are_done
+from pgrun.training.recorder import Progress
 
 
 def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores) -> None:
@@ -38,7 +38,7 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
                 )
             if not stop.flag.value:
                 return
-            with unheard_is_fine():
+            with ignoring_output_errors():
                 print(f"Stopped and saved. To continue: {resume_command(root)}", flush=True)
         # The signal's own handler let the process live, as submitit's does for SIGTERM.
         runs = _still_to_train(runs)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from numba.core.errors import NumbaError
 
-from pgrun.compiled.jit import on_first_compile
 from pgrun.errors import UsageError
-from pgrun.population import Population
-from pgrun.processes import Cores
-from pgrun.recorder import Progress, Recorder
+from pgrun.kernels.link import on_first_compile
 from pgrun.store.files import StorageError
-from pgrun.sweep.pieces import Piece
-from pgrun.training import train
+from pgrun.sweep.planning import Piece
+from pgrun.system.processes import Cores
+from pgrun.training.loop import train
+from pgrun.training.population import Population
+from pgrun.training.recorder import Progress, Recorder
 
 
 class Compiling:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgrun.compiled.threads import Threads
-from pgrun.config import Settings
-from pgrun.episodes import Episodes
+from pgrun.config.schema import Settings
 from pgrun.estimator.returns import reward_to_go
+from pgrun.kernels.threads import Threads
+from pgrun.rollout.batch import Batch
 from pgrun.state import Composite
 
 Metrics = dict[str, np.ndarray]  # each [runs]
@@ -31,21 +31,21 @@ class Baseline(Composite):
     def __init__(self, context: Context) -> None:
         self.context, self.parts = context, {}
 
-    def estimate(self, episodes: Episodes, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
+    def estimate(self, episodes: Batch, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
         """G and b."""
         returns = reward_to_go(episodes, gamma)
         return returns, self.predict(episodes, returns)
 
-    def predict(self, episodes: Episodes, returns: Tensor) -> Tensor:
+    def predict(self, episodes: Batch, returns: Tensor) -> Tensor:
         """b. To add no bias, b[i,t] must not depend on episode i's actions from t on."""
         return torch.zeros_like(returns)
 
-    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
         """Learn from a batch, once its gradient has been taken."""
         return {}
 
 
-def sum_at_each_time(episodes: Episodes, values: Tensor, width: int) -> Tensor:
+def sum_at_each_time(episodes: Batch, values: Tensor, width: int) -> Tensor:
     """[runs, width]: Σ_i values[i,t], over the episodes that last until t."""
     sums = values.new_zeros(episodes.num_runs * width, dtype=torch.float64)
     return sums.index_add_(0, episodes.run_and_time(width), values.double()).view(-1, width)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgrun.episodes import Episodes
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
+from pgrun.rollout.batch import Batch
 from pgrun.state import State
 
 # An earlier batch's weight in the fit, for each batch that has followed it.
@@ -26,9 +26,9 @@ class Linear(Baseline):
         # ΦᵀΦ, with ΦᵀG as one more column.
         self._products = np.zeros((runs, features, features + 1))
         self._theta = np.zeros((runs, features), np.float32)
-        self._latest: tuple[Episodes, Tensor] | None = None
+        self._latest: tuple[Batch, Tensor] | None = None
 
-    def _table(self, episodes: Episodes, returns: Tensor) -> Tensor:
+    def _table(self, episodes: Batch, returns: Tensor) -> Tensor:
         """[features + 1, steps]: φ, then G."""
         if not (self._latest and self._latest[0] is episodes):
             seen, time = episodes.observations.T, episodes.t / 100
@@ -41,11 +41,11 @@ class Linear(Baseline):
             self._latest = episodes, table
         return self._latest[1]
 
-    def predict(self, episodes: Episodes, returns: Tensor) -> Tensor:
+    def predict(self, episodes: Batch, returns: Tensor) -> Tensor:
         theta = torch.as_tensor(self._theta, device=episodes.device)
         return episodes.by_run.weighted_rows(self._table(episodes, returns)[:-1], theta)
 
-    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
         products = episodes.by_run.gram(self._table(episodes, returns))
         self._products = DECAY * self._products + products[:, :-1].cpu().numpy()
         self._solve()

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pgrun.episodes import Episodes
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics, sum_at_each_time
+from pgrun.rollout.batch import Batch
 from pgrun.state import State
 
 DECAY = 0.9
@@ -24,16 +24,16 @@ class Running(Baseline):
             len(context.runs), 2, 1, dtype=torch.float64, device=context.device
         )
 
-    def _widen(self, episodes: Episodes) -> int:
+    def _widen(self, episodes: Batch) -> int:
         if (shortfall := episodes.by_episode.longest - self._table.shape[2]) > 0:
             self._table = pad(self._table, (0, shortfall))
         return self._table.shape[2]
 
-    def predict(self, episodes: Episodes, returns: Tensor) -> Tensor:
+    def predict(self, episodes: Batch, returns: Tensor) -> Tensor:
         places = episodes.run_and_time(self._widen(episodes))
         return (self._table[:, 0] / self._table[:, 1].clamp(min=1)).float().take(places)
 
-    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
         width = self._widen(episodes)
         sums = [sum_at_each_time(episodes, v, width) for v in (returns, torch.ones_like(returns))]
         updated = self._table * DECAY + torch.stack(sums, dim=1)

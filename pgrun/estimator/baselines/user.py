@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgrun.episodes import Episodes
 from pgrun.errors import UsageError
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
 from pgrun.estimator.steps import steps_of
-from pgrun.plugins import UserObject
+from pgrun.estimator.user_objects import UserObject
+from pgrun.rollout.batch import Batch
 
 
 class UserBaseline(Baseline):
@@ -19,7 +19,7 @@ class UserBaseline(Baseline):
         self._user = UserObject(run.baseline, run.seed, context.device, context.observation_size)
         self.parts = {"user": self._user}
 
-    def predict(self, episodes: Episodes, returns: Tensor) -> Tensor:
+    def predict(self, episodes: Batch, returns: Tensor) -> Tensor:
         with torch.no_grad():
             values = torch.as_tensor(self._user.call("predict", steps_of(episodes)))
         if values.shape != returns.shape:
@@ -29,7 +29,7 @@ class UserBaseline(Baseline):
             )
         return values.detach().to(returns)
 
-    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
         has_fit = hasattr(self._user.instance, "fit")
         metrics = (has_fit and self._user.call("fit", steps_of(episodes), returns.clone())) or {}
         self._user.next_batch()

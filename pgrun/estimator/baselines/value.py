@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pgrun.episodes import Episodes
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
 from pgrun.estimator.returns import lambda_return, reward_to_go
-from pgrun.optimiser import Adam
+from pgrun.kernels.randomness import CRITIC_WEIGHTS, derived_seed
+from pgrun.kernels.segments import Segments
 from pgrun.policy.mlp import Mlp
-from pgrun.policy.moments import RunningMoments
+from pgrun.policy.normaliser import RunningMoments
 from pgrun.policy.parameters import Parameters
 from pgrun.policy.steps_last import steps_last
-from pgrun.randomness import CRITIC_WEIGHTS, derived_seed
-from pgrun.segments import Segments
+from pgrun.rollout.batch import Batch
+from pgrun.updates.optimisers import Adam
 
 
 class Value(Baseline):
@@ -43,9 +43,9 @@ class Value(Baseline):
             "adam": self._optimiser,
             "targets": self._targets,
         }
-        self._latest: tuple[Episodes, Tensor, Tensor] | None = None
+        self._latest: tuple[Batch, Tensor, Tensor] | None = None
 
-    def _inputs_and_outputs(self, episodes: Episodes) -> tuple[Tensor, Tensor]:
+    def _inputs_and_outputs(self, episodes: Batch) -> tuple[Tensor, Tensor]:
         if not (self._latest and self._latest[0] is episodes):
             inputs = episodes.observations
             if not self._bootstrap:
@@ -65,14 +65,14 @@ class Value(Baseline):
     def _units(self, runs: Segments) -> tuple[Tensor, Tensor]:
         return runs.spread(self._targets.shift[:, 0]), runs.spread(self._targets.scale[:, 0])
 
-    def estimate(self, episodes: Episodes, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
+    def estimate(self, episodes: Batch, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
         values = self._in_reward_units(self._inputs_and_outputs(episodes)[1], episodes.by_run)
         if not self._bootstrap and self._gae_lambda.min() == 1:
             return reward_to_go(episodes, gamma), values
         finals = self._final_values(episodes)
         return lambda_return(episodes, gamma, self._gae_lambda, values, finals), values
 
-    def _final_values(self, episodes: Episodes) -> Tensor:
+    def _final_values(self, episodes: Batch) -> Tensor:
         """[episodes]: V of the last observation if only the time limit ended the episode, else 0."""
         if not self._bootstrap:
             return episodes.rewards.new_zeros(len(episodes.lengths))
@@ -81,7 +81,7 @@ class Value(Baseline):
         values = self._in_reward_units(self._mlp(self._parameters.values, finals, runs), runs)
         return values.masked_fill(torch.as_tensor(episodes.terminated, device=device), 0)
 
-    def fit(self, episodes: Episodes, returns: Tensor) -> Metrics:
+    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
         """Adam steps on each run's mean of ½ (network − standardised G)²."""
         runs, (inputs, outputs) = episodes.by_run, self._inputs_and_outputs(episodes)
         self._latest = None

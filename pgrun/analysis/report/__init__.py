@@ -1,0 +1,1 @@
+"""Rankings of runs, as tables, figures and a page."""

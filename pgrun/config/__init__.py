@@ -1,0 +1,1 @@
+"""Settings: their schema, their checks, and importing the code that they name."""

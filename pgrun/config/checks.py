@@ -1,0 +1,96 @@
+"""Refuse settings that have no meaning together, or that are too large for their environment."""
+
+from itertools import pairwise
+
+from pgrun.config import schema
+from pgrun.config.imports import locate
+from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.errors import UsageError
+
+MAX_LINEAR_OBSERVATION_SIZE = 1024
+
+
+def parameter_count(settings: Settings, env: EnvFacts) -> int:
+    """Of the built-in networks: the policy's and the critic's."""
+    networks = [] if settings.net.target else [[*settings.net.hidden, env.actions.outputs]]
+    networks += [[*settings.critic.hidden, 1]] if settings.has_critic else []
+    layers = [pair for widths in networks for pair in pairwise([env.observation_size, *widths])]
+    return sum((inputs + 1) * outputs for inputs, outputs in layers)
+
+
+def batch_steps(settings: Settings, episode_length: int) -> int:
+    return (settings.steps_per_update or 0) + (settings.episodes_per_update or 1) * episode_length
+
+
+def check(settings: Settings, env: EnvFacts) -> None:
+    _check_combination(settings, env.max_episode_steps)
+    for plugin in (settings.net, settings.baseline, settings.loss):
+        if plugin.target:
+            locate(plugin)
+    if (count := parameter_count(settings, env)) > schema.MAX_PARAMETERS:
+        raise UsageError(
+            f"net.hidden and critic.hidden make {count:,} parameters, "
+            f"and the limit is {schema.MAX_PARAMETERS:,}."
+        )
+    # A huge time limit is seldom reached. If it is, the rollout refuses to grow past the limit.
+    steps = batch_steps(settings, min(env.max_episode_steps, 1000))
+    if (count := steps * env.values_per_step) > schema.MAX_BATCH_VALUES:
+        raise UsageError(
+            f"One batch could hold {count:,} numbers, and the limit is {schema.MAX_BATCH_VALUES:,}. "
+            "Lower episodes_per_update or steps_per_update."
+        )
+    if settings.baseline.name == "linear" and env.observation_size > MAX_LINEAR_OBSERVATION_SIZE:
+        raise UsageError(
+            f"baseline=linear takes observations of up to {MAX_LINEAR_OBSERVATION_SIZE} numbers, "
+            f"and these have {env.observation_size}. Use baseline=value."
+        )
+    if settings.init.bias is not None and len(settings.init.bias) != env.actions.outputs:
+        raise UsageError(
+            f"init.bias needs one number for each of the policy's {env.actions.outputs} outputs. "
+            "Change it, or set init.bias=null."
+        )
+    if settings.env.action_mask and not env.actions.logits:
+        raise UsageError("env.action_mask=true needs discrete actions.")
+
+
+def _check_combination(settings: Settings, limit: int) -> None:
+    if not any(getattr(settings, name) for name in BUDGETS):
+        raise UsageError("There is no budget. Set episodes, steps or updates.")
+    if sum(getattr(settings, name) is not None for name in BATCH_SIZES) != 1:
+        raise UsageError(
+            "Set one of episodes_per_update and steps_per_update, and the other to null."
+        )
+
+    if settings.steps_per_update:
+        may_be_one = settings.steps_per_update <= limit
+        more_episodes = f"Set steps_per_update above the episode limit of {limit}"
+    else:
+        may_be_one = settings.episodes_per_update == 1
+        more_episodes = "Set episodes_per_update to 2 or more"
+
+    if may_be_one and settings.baseline.name in ("mean", "leave_one_out"):
+        raise UsageError(
+            f"baseline={settings.baseline.name} compares the episodes of a batch, and a batch of "
+            f"one has none to compare. {more_episodes}, or use baseline=running."
+        )
+    if settings.returns == "total" and settings.has_critic and settings.critic.gae_lambda < 1:
+        raise UsageError(
+            "returns=total gives all steps one weight, while GAE gives each its own. "
+            "Set critic.gae_lambda=1, or use returns=to_go."
+        )
+    if may_be_one and settings.returns == "total" and settings.normalize_advantages:
+        raise UsageError(
+            "With returns=total, normalising a batch of one episode makes every weight 0. "
+            f"{more_episodes}, or set normalize_advantages=false."
+        )
+    if settings.update == "per_step" and settings.episodes_per_update != 1:
+        raise UsageError(
+            "update=per_step walks through a single episode. "
+            "Set episodes_per_update=1, or use update=batch."
+        )
+    if settings.has_critic and settings.critic.bootstrap and settings.gamma == 1:
+        raise UsageError(
+            "At gamma=1 the future beyond the time limit has no finite value. "
+            "Set gamma below 1, or critic.bootstrap=false."
+        )

@@ -1,0 +1,171 @@
+"""The settings of a run, as a typed schema. Defaults live in conf/; docs/settings.md explains each."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+from pgrun.config.messages import explain
+from pgrun.errors import UsageError
+
+# A run's score, and whether it has solved its task, go by the mean of this many latest returns.
+RECENT_EPISODES = 100
+MAX_RUNS = 100_000
+MAX_PARAMETERS = 200_000_000
+# Numbers in one run's batch.
+MAX_BATCH_VALUES = 2_000_000_000
+_HUGE = 1e30
+
+Returns = Literal["total", "to_go", "discounted_to_go"]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Rate = Annotated[float, Meta(gt=0, le=_HUGE)]
+Weight = Annotated[float, Meta(ge=0, le=_HUGE)]
+Number = Annotated[float, Meta(ge=-_HUGE, le=_HUGE)]
+Budget = Annotated[int, Meta(ge=1, le=10**15)]
+Count = Annotated[int, Meta(ge=1, le=1_000_000)]
+Steps = Annotated[int, Meta(ge=1, le=10**9)]
+Widths = Annotated[list[Annotated[int, Meta(ge=1, le=16_384)]], Meta(max_length=64)]
+
+# Typing any setting of a set replaces all that the recipe gave for it.
+BUDGETS = ("episodes", "steps", "updates")
+BATCH_SIZES = ("episodes_per_update", "steps_per_update")
+
+
+class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Plugin(_Section, frozen=True, kw_only=True):
+    """A place where users can name their own class, which gets `kwargs`."""
+
+    target: str | None = field(default=None, name="_target_")
+    kwargs: dict[str, Any] = {}
+
+
+class EnvSettings(_Section, frozen=True, kw_only=True):
+    id: str
+    kwargs: dict[str, Any]
+    wrappers: list[Plugin]
+    max_episode_steps: Steps | None
+    solved_at: Number | None
+    compiled: bool
+    action_mask: bool
+
+
+class NetSettings(Plugin, frozen=True, kw_only=True):
+    name: str | None = None
+    hidden: Widths = field(default_factory=lambda: [64, 64])
+    activation: Literal["relu", "tanh"] = "tanh"
+
+
+class BaselineSettings(Plugin, frozen=True, kw_only=True):
+    name: Literal["none", "mean", "leave_one_out", "running", "linear", "value"] = "none"
+
+
+class CriticSettings(_Section, frozen=True, kw_only=True):
+    lr: Rate
+    hidden: Widths
+    gradient_steps: Count
+    gae_lambda: Share
+    bootstrap: bool
+
+
+class InitSettings(_Section, frozen=True, kw_only=True):
+    std: Rate
+    output_scale: Weight
+    bias: list[Number] | None
+
+
+class Settings(_Section, frozen=True, kw_only=True):
+    seed: Annotated[int, Meta(ge=0, le=2**62)]
+    num_seeds: Annotated[int, Meta(ge=1, le=MAX_RUNS)]
+    env: EnvSettings
+    net: NetSettings
+    init: InitSettings
+    gamma: Share
+    lr: Rate
+    returns: Returns
+    baseline: BaselineSettings
+    critic: CriticSettings
+    optimizer: Literal["adam", "sgd"]
+    update: Literal["batch", "per_step"]
+    episodes_per_update: Count | None
+    steps_per_update: Steps | None
+    shared_start: bool
+    entropy_bonus: Weight
+    normalize_advantages: bool
+    normalize_observations: bool
+    clip_grad_norm: Rate | None
+    lr_decay: bool
+    loss: Plugin
+    episodes: Budget | None
+    steps: Budget | None
+    updates: Budget | None
+    stop_at: Number | None
+    eval_every: Budget | None
+    eval_episodes: Count
+    device: Annotated[
+        str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
+    ]
+    cores: Annotated[int, Meta(ge=1, le=4096)] | None
+    checkpoint_seconds: Weight
+    plot: bool
+    output_dir: str | None
+
+    @property
+    def has_critic(self) -> bool:
+        return self.baseline.name == "value" and not self.baseline.target
+
+    def imports(self) -> list[str]:
+        """The Python code that these settings name."""
+        plugins = (*self.env.wrappers, self.net, self.baseline, self.loss)
+        modules = [self.env.id.partition(":")[0]] if ":" in self.env.id else []
+        return modules + [plugin.target for plugin in plugins if plugin.target]
+
+
+# Where and how a run is carried out. These never change what it learns on a given device.
+OPERATIONAL = ("num_seeds", "device", "cores", "checkpoint_seconds", "plot", "output_dir")
+
+
+def to_dict(settings: Settings) -> dict[str, Any]:
+    return msgspec.to_builtins(settings)
+
+
+def defining_values(settings: Settings) -> dict[str, Any]:
+    """The settings that say what experiment this is, under their dotted keys."""
+    return {key: value for key, value in flat_items(to_dict(settings)) if key not in OPERATIONAL}
+
+
+def flat_items(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every leaf under its dotted key."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from flat_items(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    """Check `given` against the schema. `1e4` and `"10000"` both count as 10000."""
+    tree = dict(given)
+    for name in ("net", "baseline", "loss"):
+        tree[name] = _gather_kwargs(tree.get(name) or {})
+    if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
+        wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
+        tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}
+    if type(tree.get("output_dir")) in (int, float):
+        tree["output_dir"] = str(tree["output_dir"])
+    try:
+        return msgspec.convert(tree, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(explain(Settings, str(error), tree)) from None
+
+
+def _gather_kwargs(node: Any) -> Any:
+    """As in Hydra, the keys beside `_target_` are its arguments, bar those of a built-in choice."""
+    if not isinstance(node, dict) or not node.get("_target_"):
+        return node
+    built_in = ("name", "hidden", "activation") if "name" in node else ()
+    extra = {k: v for k, v in node.items() if k not in ("_target_", "kwargs", *built_in)}
+    return {"_target_": node["_target_"], "kwargs": (node.get("kwargs") or {}) | extra}

@@ -1,0 +1,173 @@
+"""Turn plain Python functions into cached kernels, for the CPU or for CUDA.
+
+Kernels and users' dynamics carry no Numba decorators. `link` copies a function together with all
+that it calls and compiles the copies, so one source serves both devices. Numba's disk cache watches
+only a function's own file, so each copy is named after a digest of all the code and constants that
+it reaches: an edit anywhere gives a new cache entry, and no two programs ever share one.
+"""
+
+import contextlib
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import event
+from numba.core.registry import cpu_target
+
+from pgrun.errors import UsageError
+
+Function = Callable[..., Any]
+
+_KNOWN_TO_NUMBA = {"numba", "numpy", "scipy", *sys.stdlib_module_names}
+# Compiler options and intrinsics shape the machine code too, but no walk reaches them.
+_SALT = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("link.py", "simd.py"))
+# Marks a digest that cannot see into something, such as a user's Enum or vectorised function.
+_UNCACHEABLE = "_uncacheable"
+_cpu_functions: dict[str, Any] = {}
+
+
+def inlined(function: Function) -> Function:
+    """Have the CPU compiler merge `function` into its callers, where constants can fold."""
+    function.__dict__["inlined"] = True
+    return function
+
+
+def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) -> Any:
+    """Apply `compile_one` to a copy of `function`, and to copies of the functions that it calls.
+
+    `replace` gives other values to global names in pgrun's own code.
+    """
+
+    def link_value(value: Any, names: tuple[str, ...]) -> tuple[Any, str]:
+        value = getattr(value, "py_func", value)
+        if isinstance(value, ModuleType):
+            return link_module(value, names)
+        if isinstance(value, FunctionType) and not _is_library(value.__module__):
+            return link_function(value)
+        if callable(value):
+            home = getattr(value, "__module__", type(value).__module__)
+            if _is_library(home) or str(home).partition(".")[0] in ("pgrun", "torch"):
+                return value, getattr(value, "__name__", "")
+            return value, f"{id(value)}{_UNCACHEABLE}"
+        with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+            return value, repr(value)
+
+    def link_module(module: ModuleType, names: tuple[str, ...]) -> tuple[Any, str]:
+        if module.__name__ in ("random", "numpy.random") or (module is np and "random" in names):
+            raise UsageError(
+                "Compiled dynamics must draw from their `rng` argument, or seeds would not repeat. "
+                "Use pgrun.envs.uniform, normal or integer."
+            )
+        if _is_library(module.__name__):
+            return module, module.__name__
+        copy, digests = ModuleType(module.__name__), []
+        for index, name in enumerate(names):
+            if name in vars(module):
+                others = names[:index] + names[index + 1 :]
+                vars(copy)[name], digest = link_value(vars(module)[name], others)
+                digests.append(digest)
+        return copy, repr(digests)
+
+    @functools.cache
+    def link_function(source: FunctionType) -> tuple[Any, str]:
+        codes = list(_nested_code(source.__code__))
+        names = tuple(dict.fromkeys(name for code in codes for name in code.co_names))
+        visible = {**source.__globals__, **(replace if _is_ours(source) else {})}
+        used = {name: link_value(visible[name], names) for name in names if name in visible}
+        cells = [link_value(cell.cell_contents, names) for cell in source.__closure__ or ()]
+        defaults = [link_value(value, names) for value in source.__defaults__ or ()]
+        contents = (
+            [(code.co_code, code.co_names, _plain_constants(code)) for code in codes],
+            [digest for _, digest in (*used.values(), *cells, *defaults)],
+            (source.__module__, source.__dict__),
+        )
+        digest = hashlib.sha256(_SALT + repr(contents).encode()).hexdigest()[:16]
+        digest += _UNCACHEABLE * (_UNCACHEABLE in repr(contents))
+        copy = FunctionType(
+            source.__code__,
+            visible | {name: value for name, (value, _) in used.items()},
+            argdefs=source.__defaults__,
+            closure=tuple(CellType(value) for value, _ in cells),
+        )
+        copy.__qualname__ = f"{source.__name__}_{digest}"
+        copy.__dict__.update(source.__dict__)
+        return compile_one(copy), digest
+
+    return link_value(function, ())[0]
+
+
+def cpu_kernel(function: Function, **replace: Any) -> Function:
+    """`function` as machine code that releases the GIL. It compiles, or loads, on first call.
+
+    Call it with one set of types only. Numba numbers a function's cache files without a lock, so
+    two processes that compile different signatures at once could swap them.
+    """
+    kernel = link(function, _compile_for_cpu, replace)
+    # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
+    with contextlib.suppress(RuntimeError):
+        if not kernel.py_func.__qualname__.endswith(_UNCACHEABLE):
+            kernel.enable_caching()
+    return kernel
+
+
+def load_compiler() -> None:
+    """Do Numba's own start-up now, so that workers inherit it and timings leave it out."""
+    cpu_target.target_context.refresh()
+
+
+@contextlib.contextmanager
+def on_first_compile(notify: Callable[[], None]) -> Iterator[None]:
+    """Call `notify` once if anything inside the block misses the cache."""
+    notify_once = functools.cache(notify)
+
+    class Listener(event.Listener):
+        def on_start(self, _: event.Event) -> None:
+            notify_once()
+
+        def on_end(self, _: event.Event) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Listener()):
+        yield
+
+
+def _compile_for_cpu(function: FunctionType) -> Any:
+    if function.__qualname__ not in _cpu_functions:
+        # pgrun's kernels never allocate, so they skip reference counts. Users' code may allocate,
+        # and may index past the end of an array.
+        is_users = not _is_ours(function)
+        _cpu_functions[function.__qualname__] = numba.njit(
+            function,
+            nogil=True,
+            error_model="numpy",
+            _nrt=is_users,
+            boundscheck=is_users,
+            forceinline=hasattr(function, "inlined"),
+            no_cfunc_wrapper=True,
+        )
+    return _cpu_functions[function.__qualname__]
+
+
+def _is_ours(function: FunctionType) -> bool:
+    return str(function.__module__).startswith("pgrun.")
+
+
+def _is_library(module_name: str | None) -> bool:
+    return str(module_name).partition(".")[0] in _KNOWN_TO_NUMBA
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)
+
+
+def _plain_constants(code: CodeType) -> list[Any]:
+    return [constant for constant in code.co_consts if not isinstance(constant, CodeType)]

@@ -1,0 +1,99 @@
+"""Group runs into populations, and cut those into pieces that bound memory and fill the cores."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from pgrun.config.checks import batch_steps, parameter_count
+from pgrun.config.schema import Settings, defining_values
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.rollout.batches import is_compiled
+from pgrun.store.run import Run
+from pgrun.sweep.devices import choose_device
+from pgrun.sweep.jobs import EnvCatalogue
+
+# Settings with a value for each run of a population.
+_FREE = {
+    "seed", "gamma", "lr", "critic.lr", "critic.gae_lambda", "entropy_bonus", "init.std",
+    "init.output_scale", "init.bias", "episodes", "steps", "updates", "stop_at", "env.solved_at",
+}  # fmt: skip
+# The same, provided that they are on for all or off for all.
+_FREE_IF_ON = {"episodes_per_update", "steps_per_update", "clip_grad_norm", "eval_every"}
+
+_PIECE_BYTES = 256 * 2**20
+# Past these, a larger population on the CPU only falls out of cache, or holds more environments open.
+_MOST_COMPILED, _MOST_GYMNASIUM = 128, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    runs: list[Run]
+    device: torch.device
+
+    def halves(self) -> list["Piece"]:
+        middle = len(self.runs) // 2
+        return [
+            Piece(runs, self.device) for runs in (self.runs[:middle], self.runs[middle:]) if runs
+        ]
+
+
+def populations(runs: Sequence[Run]) -> list[list[Run]]:
+    groups: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        shared = {
+            key: value is None if key in _FREE_IF_ON else value
+            for key, value in defining_values(run.settings).items()
+            if key not in _FREE
+        }
+        groups[repr((shared, run.settings.device, run.settings.checkpoint_seconds))].append(run)
+    return list(groups.values())
+
+
+def _trains_alone(settings: Settings) -> bool:
+    """Users' classes are written for one run."""
+    return bool(settings.net.target or settings.baseline.target or settings.loss.target)
+
+
+def largest_piece(runs: Sequence[Run], env: EnvFacts, device: torch.device) -> int:
+    shared = runs[0].settings
+    if _trains_alone(shared):
+        return 1
+    each = max(_bytes_per_run(run.settings, env, device) for run in runs)
+    if device.type == "cuda":
+        return max(torch.cuda.mem_get_info(device)[0] // 2 // each, 1)
+    most = _MOST_COMPILED if is_compiled(shared, env) else _MOST_GYMNASIUM
+    return max(min(_PIECE_BYTES // each, most), 1)
+
+
+def _bytes_per_run(settings: Settings, env: EnvFacts, device: torch.device) -> int:
+    width = env.values_per_step
+    if device.type == "cuda":  # where autograd keeps every hidden value
+        width += sum(settings.net.hidden) + sum(settings.critic.hidden) * settings.has_critic
+    values = width * batch_steps(settings, min(env.max_episode_steps, 10_000))
+    # Copies of the parameters: optimiser, gradient and kept policies. Of the batch: log and autograd.
+    return 4 * (20 * parameter_count(settings, env) + 6 * values)
+
+
+def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Piece]:
+    pieces, groups = [], populations(runs)
+    for group in groups:
+        shared = group[0].settings
+        env = envs(shared)
+        together = 1 if _trains_alone(shared) else len(group)
+        device = choose_device(
+            shared, is_compiled(shared, env), together, parameter_count(shared, env), cores
+        )
+        count = -(-len(group) // largest_piece(group, env, device))
+        # With many populations there is work for every core already, and splitting only adds overhead.
+        if device.type == "cpu" and (count > 1 or len(groups) < 2 * cores):
+            count = min(count + -count % cores, len(group))
+        # Dealt in turn, so that each piece gets its share of the slow settings.
+        pieces += [Piece(group[index::count], device) for index in range(count)]
+    return pieces
+
+
+def check_devices(runs: Sequence[Run], envs: EnvCatalogue) -> None:
+    """Refuse a GPU that is not there, before anything is written."""
+    plan_pieces([run for run in runs if run.settings.device.startswith("cuda")], envs, cores=1)

@@ -1,0 +1,1 @@
+"""Child processes, signals and start-up. Knows nothing of reinforcement learning."""

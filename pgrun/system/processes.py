@@ -1,0 +1,98 @@
+"""Child processes that talk over a pipe and never outlive their parent."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+
+from pgrun.system.signals import STOP_SIGNALS
+
+
+@dataclasses.dataclass(frozen=True)
+class Cores:
+    """How many cores a job may use, and how it may start processes (None: it may not)."""
+
+    count: int = 1
+    start_method: str | None = None
+
+    @property
+    def context(self) -> Any:
+        return multiprocessing.get_context(self.start_method)
+
+
+class Child:
+    """Runs `serve(pipe, *arguments)` in a new process."""
+
+    def __init__(self, cores: Cores, serve: Callable[..., None], *arguments: Any) -> None:
+        self.pipe, theirs = cores.context.Pipe()
+        self.process = cores.context.Process(target=_main, args=(serve, theirs, *arguments))
+        self.process.start()
+        theirs.close()
+
+    def dismiss(self) -> None:
+        """Ask an idle child to leave, and kill one that does not."""
+        with contextlib.suppress(OSError):
+            self.pipe.send(None)
+        self.process.join(2)
+        self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+def _main(serve: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+    # A terminal or scheduler signals the whole group. The parent decides when each child stops.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to an environment's programs
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError), torch_as_pgrun_needs():
+        serve(pipe, *arguments)
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+def usable_cores(wanted: int | None, fresh_process: bool) -> Cores:
+    """`fresh_process` means that pgrun's command line is all that has run in this process.
+
+    Forking is instant and keeps a notebook's own environments, but is safe only on Linux, and not
+    once torch may have started threads for a GPU. Spawning would rerun a caller's script.
+    """
+    if sys.platform == "linux":
+        count = wanted or len(os.sched_getaffinity(0))
+        can_fork = fresh_process or not torch.cuda.is_available()
+        return Cores(
+            count, "fork" if can_fork and not multiprocessing.current_process().daemon else None
+        )
+    else:
+        return Cores(wanted or os.cpu_count() or 1, "spawn" if fresh_process else None)
+
+
+@contextlib.contextmanager
+def torch_as_pgrun_needs() -> Iterator[None]:
+    """One thread, since more would make sums depend on the core count; float32; gradients on."""
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float32)
+    try:
+        # A run that has failed goes on computing NaNs in its row, which NumPy would warn about.
+        with torch.enable_grad(), np.errstate(all="ignore"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)

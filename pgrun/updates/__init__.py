@@ -1,0 +1,1 @@
+"""Update rules, which turn gradients into steps, and the optimisers that take them."""
