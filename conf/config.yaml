@@ -20,6 +20,7 @@ env:
 
 net:
   _target_: null
+  compiled: true
 init:
   std: 1.0
   output_scale: 1.0
@@ -36,6 +37,9 @@ critic:
   gradient_steps: 1
   gae_lambda: 1.0
   bootstrap: false
+  optimizer: adam
+  time_input: true
+  normalize_returns: true
 optimizer: adam
 update: batch
 episodes_per_update: null

@@ -1,11 +1,11 @@
-"""What a checkpoint needs from each part of a population: named tensors with a leading run axis."""
+"""What a checkpoint needs from each part of a population: named arrays with a leading run axis."""
 
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
-from torch import Tensor
+import numpy as np
 
-State = dict[str, Tensor]
+State = dict[str, np.ndarray]
 Value = TypeVar("Value")
 
 

@@ -3,7 +3,7 @@ from hypothesis import settings
 
 import pgrun
 from pgrun.cli.main import main
-from pgrun.system.processes import torch_as_pgrun_needs
+from pgrun.system.numerics import repeatable_numerics
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -16,7 +16,7 @@ def _own_directory(tmp_path, monkeypatch):
 
 @pytest.fixture
 def one_thread():
-    with torch_as_pgrun_needs():
+    with repeatable_numerics(uses_torch=True):
         yield
 
 

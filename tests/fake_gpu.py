@@ -1,6 +1,6 @@
 """A pretend GPU: CPU arithmetic under the rules of a real device.
 
-Its tensors say that they are on cuda:0, so pgrun takes its plain-torch paths. Like real ones, they
+Its tensors say that they are on cuda:0, and like real ones, they
 refuse to become NumPy arrays or to mix with tensors on the host.
 """
 
@@ -30,6 +30,16 @@ class OnGpu(torch.Tensor):
         return super().__torch_function__(function, types, args, kwargs)
 
 
+class ParameterOnGpu(OnGpu):
+    _is_param = True
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = OnGpu.__torch_function__(function, (OnGpu,), args, kwargs)
+        is_gradient = function == torch.Tensor.grad.__get__ and result is not None
+        return result.as_subclass(OnGpu) if is_gradient else result
+
+
 def on_host(tensor):
     with torch._C.DisableTorchFunction():
         return tensor.as_subclass(torch.Tensor)
@@ -38,12 +48,12 @@ def on_host(tensor):
 class FakeGpu(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if kwargs.get("device") == GPU:
+        if str(kwargs.get("device")) == str(GPU):
             made = function(*args, **kwargs | {"device": "cpu"})
-        elif function is torch.Tensor.to and any(
-            arg == GPU for arg in args if isinstance(arg, torch.device)
-        ):
+        elif function is torch.Tensor.to and str(GPU) in map(str, args[1:2]):
             made = args[0]
+            if isinstance(made, torch.nn.Parameter):  # modules move theirs in place
+                made.__class__ = ParameterOnGpu
         else:
             return function(*args, **kwargs)
         return tree_map_only(

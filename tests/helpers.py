@@ -18,7 +18,7 @@ from pgrun.training.population import Population
 
 ROOT = Path(__file__).parents[1]
 PGRUN = str(Path(sys.executable).with_name("pgrun"))
-CPU = torch.device("cpu")
+NETWORKS = ["net.compiled=true", "net.compiled=false"]
 BASELINES = ["none", "mean", "leave_one_out", "running", "linear", "value"]
 
 
@@ -28,27 +28,31 @@ def settings_for(line):
         return settings_of(task_tree(Composer().compose(line.split())), line.split())
 
 
-def population_for(line, seeds=(0,), device=CPU):
+def population_for(line, seeds=(0,), device="cpu"):
     return Population([replace(settings_for(line), seed=seed) for seed in seeds], device, Cores())
 
 
-def collect(population):
-    return population.collect(np.ones(len(population.tally.done), bool))
+def objective_of(population, batch):
+    estimator = population.estimator
+    return estimator.objective(population.policy, batch, estimator.estimate(batch).weights)
 
 
-def gradient_of(population, episodes, just_acted=True):
-    """g, the ascent direction, as [runs, parameters] in torch's order."""
-    policy, estimator = population.policy, population.estimator
-    estimate = estimator.differentiate(
-        policy, episodes, estimator.weigh(episodes).weights, just_acted
-    )
-    return -policy.parameters.compact(estimate.gradient).double()
+def gradient_of(population, batch, just_acted=True):
+    """g, as a tensor [runs, parameters] in torch's order."""
+    objective = objective_of(population, batch)
+    gradient = objective.gradient(batch.outputs if just_acted else objective.outputs())
+    return torch.tensor(gradient[:, population.policy.network.columns]).double()
+
+
+def scores_of(population, batch):
+    """Each step's log-probability and entropy, as learning sees them."""
+    objective = objective_of(population, batch)
+    objective.slopes(objective.outputs())
+    return torch.tensor(objective.terms.log_probs), torch.tensor(objective.terms.entropy)
 
 
 def set_parameters(population, values):
-    parameters = population.policy.parameters
-    rows = torch.as_tensor(values, dtype=torch.float32).expand(len(parameters.values), -1)
-    parameters.load_state({"parameters": rows})
+    population.policy.network.load_state({"network/parameters": np.asarray(values)})
 
 
 def environment(**extra):
@@ -100,12 +104,20 @@ def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
-def assert_same_run(first, second):
-    """Logs, weights and kept policies agree to the bit."""
+def assert_same_run(first, second, budget_differs=False):
+    """Logs, weights and kept policies agree to the bit.
+
+    Policies are kept at tenths of the budget, so runs whose budget once differed share only some.
+    """
     for name in ("episodes.csv", "updates.csv"):
         assert Path(first, name).read_bytes() == Path(second, name).read_bytes(), name
     one, other = read_checkpoint(Path(first)), read_checkpoint(Path(second))
-    pairs = [(one.tensors, other.tensors), (one.kept["best"].tensors, other.kept["best"].tensors)]
+    marks = [{k: (v.episodes, v.recent_return) for k, v in c.kept.items()} for c in (one, other)]
+    labels = one.kept.keys() & other.kept.keys()
+    assert {"0", "best"} <= labels and all(marks[0][label] == marks[1][label] for label in labels)
+    assert budget_differs or marks[0] == marks[1]
+    pairs = [(one.tensors, other.tensors)]
+    pairs += [(one.kept[label].tensors, other.kept[label].tensors) for label in labels]
     for ours, theirs in pairs:
         assert ours.keys() == theirs.keys()
         for name in ours.keys() - {"estimator/baseline/table"}:  # as wide as the population needed

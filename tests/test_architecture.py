@@ -4,12 +4,12 @@ import ast
 import tomllib
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 # A module may import only from its own entry or earlier ones. The longest name that fits counts.
 ORDER = """
-    errors version text state config system kernels store envs config.checks
-    estimator.user_objects rollout.batch policy rollout updates estimator training sweep analysis cli
+    errors version text state config kernels system store envs config.checks
+    rollout.batch policy rollout updates estimator training sweep analysis cli
     __init__ __main__
 """.split()  # noqa: SIM905
 UNAWARE = {
@@ -19,7 +19,7 @@ UNAWARE = {
     "rollout": {"pgrun.store"},
     "updates": {"pgrun.store", "gymnasium"},
     "estimator": {"pgrun.store", "gymnasium"},
-    "analysis": {"pgrun.training.loop", "pgrun.training.recorder"},
+    "analysis": {"pgrun.training"},
 }
 SOURCES = sorted((ROOT / "pgrun").rglob("*.py"))
 
@@ -76,3 +76,14 @@ def test_each_spelling_of_a_forbidden_import_is_caught(line):
 def test_every_package_ships():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert {".".join(path.parent.relative_to(ROOT).parts) for path in SOURCES} <= set(listed)
+
+
+def test_the_built_in_learner_never_imports_torch():
+    code = """
+import sys
+from pgrun.cli.main import main
+for line in ("episodes=16 plot=false output_dir=run", "resume run episodes=24", "eval run --episodes 2"):
+    assert main(line.split()) == 0
+print("torch" in sys.modules)
+"""
+    assert python(code).endswith("False\n")

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import toys
 from gymnasium.utils.env_checker import check_env
-from helpers import collect, population_for, python, set_parameters, settings_for
+from helpers import population_for, python, set_parameters, settings_for
 
 from pgrun.envs import integer, normal, register, uniform
 from pgrun.envs.catalogue import COMPILED, inspect_env
 from pgrun.errors import UsageError
-from pgrun.kernels.link import cpu_kernel
+from pgrun.kernels.link import kernel
 
 CLASSIC = {
     "CartPole-v1": [2.5, 3, 0.22, 3],
@@ -35,7 +35,7 @@ def test_every_compiled_environment_is_compared():
 @pytest.mark.parametrize(("env_id", "extent"), CLASSIC.items())
 def test_each_step_equals_gymnasiums(env_id, extent):
     dynamics, env, rng = dynamics_of(env_id), gym.make(env_id).unwrapped, np.random.default_rng(0)
-    step, observe = cpu_kernel(dynamics.step), cpu_kernel(dynamics.observe)
+    step, observe = kernel(dynamics.step), kernel(dynamics.observe)
     env.action_space.seed(0)
     endings = 0
     for _ in range(3000):
@@ -54,7 +54,7 @@ def test_each_step_equals_gymnasiums(env_id, extent):
 @pytest.mark.parametrize("env_id", CLASSIC)
 def test_starts_span_gymnasiums_range(env_id):
     dynamics, env, stream = dynamics_of(env_id), gym.make(env_id).unwrapped, np.zeros(1, np.uint64)
-    reset, ours, theirs = cpu_kernel(dynamics.reset), np.zeros((2000, dynamics.state_size)), []
+    reset, ours, theirs = kernel(dynamics.reset), np.zeros((2000, dynamics.state_size)), []
     for seed, state in enumerate(ours):
         reset(state, stream)
         env.reset(seed=seed)
@@ -65,17 +65,16 @@ def test_starts_span_gymnasiums_range(env_id):
 
 def test_a_compiled_rollout_replays_in_gymnasium():
     episodes, env = (
-        collect(population_for("experiment=plain episodes_per_update=40")),
+        population_for("experiment=plain episodes_per_update=40").collect(),
         gym.make("CartPole-v1").unwrapped,
     )
-    for index, (first, stop) in enumerate(
-        zip(episodes.by_episode.bounds, episodes.by_episode.bounds[1:], strict=False)
-    ):
+    for index, first in enumerate(episodes.layout.first_steps):
+        stop = first + episodes.lengths[index]
         env.reset(seed=0)
-        env.state = episodes.observations[first].double().numpy()
+        env.state = episodes.observations[first].astype(float)
         following = [*episodes.observations[first + 1 : stop], episodes.final_observations[index]]
         for at, expected in zip(range(first, stop), following, strict=True):
-            observation, _, terminated, _, _ = env.step(int(episodes.actions[at]))
+            observation, _, terminated, _, _ = env.step(int(episodes.actions[at, 0]))
             np.testing.assert_allclose(observation, expected, atol=1e-3)
             assert terminated == (at == stop - 1)
 
@@ -85,11 +84,11 @@ def test_corridor_has_the_books_values(right):
     population = population_for("experiment=corridor episodes_per_update=40000")
     set_parameters(population, [0, 0, np.log(1 - right), np.log(right)])
     value = -2 * (2 - right) / (right * (1 - right))  # from the three Bellman equations
-    assert collect(population).episode_returns.mean() == pytest.approx(value, rel=0.02)
+    assert population.collect().episode_returns.mean() == pytest.approx(value, rel=0.02)
 
 
 def test_corridor_recipe_starts_at_five_percent():
-    actions = collect(population_for("experiment=corridor episodes_per_update=2000")).actions
+    actions = population_for("experiment=corridor episodes_per_update=2000").collect().actions
     assert actions.mean().item() == pytest.approx(0.05, abs=0.003)
 
 
@@ -109,17 +108,17 @@ def test_plain_functions_make_a_valid_gymnasium_environment(env_id):
 
 def test_dynamics_may_not_use_global_randomness():
     with pytest.raises(UsageError, match="rng"):
-        cpu_kernel(lambda state: np.random.rand())
+        kernel(lambda state: np.random.rand())
 
 
 def test_users_dynamics_are_bounds_checked():
     with pytest.raises(IndexError):
-        cpu_kernel(toys.one_hot)(np.array([5.0]), np.zeros(3, np.float32))
+        kernel(toys.one_hot)(np.array([5.0]), np.zeros(3, np.float32))
 
 
 def test_an_edit_in_another_file_takes_effect():
     Path("rules.py").write_text("import prices\ndef pay(x):\n    return prices.double(x)\n")
-    code = "import rules; from pgrun.kernels.link import cpu_kernel as k; f = k(rules.pay); print(f(1), len(f.stats.cache_hits))"
+    code = "import rules; from pgrun.kernels.link import kernel as k; f = k(rules.pay); print(f(1), len(f.stats.cache_hits))"
     outputs = []
     for factor in (2, 2, 30):
         Path("prices.py").write_text(f"FACTOR = {factor}\ndef double(x):\n    return FACTOR * x\n")
@@ -130,7 +129,7 @@ def test_an_edit_in_another_file_takes_effect():
 def test_kernels_run_with_nowhere_to_cache():
     Path("rules.py").write_text("def pay(x):\n    return x + 1\n")
     Path("__pycache__").touch()  # files where directories should be: not even root can write there
-    code = "import rules; from pgrun.kernels.link import cpu_kernel as k; f = k(rules.pay); print(f(1), f.stats.cache_path)"
+    code = "import rules; from pgrun.kernels.link import kernel as k; f = k(rules.pay); print(f(1), f.stats.cache_path)"
     blocked = str(Path("__pycache__").absolute())
     assert python(
         code, {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": ""}
@@ -138,7 +137,7 @@ def test_kernels_run_with_nowhere_to_cache():
 
 
 def test_what_the_digest_cannot_see_into_is_not_cached():
-    code = "import rules; from pgrun.kernels.link import cpu_kernel as k; print(k(rules.pay)())"
+    code = "import rules; from pgrun.kernels.link import kernel as k; print(k(rules.pay)())"
     for price in (1, 70):
         Path("rules.py").write_text(
             f"import enum\nclass Pay(enum.IntEnum):\n    STEP = {price}\ndef pay():\n    return Pay.STEP + 0\n"

@@ -9,16 +9,25 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from helpers import BASELINES, collect, gradient_of, population_for, set_parameters
+import toys
+from helpers import BASELINES, NETWORKS, gradient_of, population_for, scores_of, set_parameters
 from toys import LIMIT, NEXT, REWARD, TARGET
 
 import pgrun
 from pgrun.rollout.batch import Batch
+from pgrun.store.checkpoint import read_checkpoint
 
 GAMMA = 0.7
 CHAIN = f"experiment=plain env=gym env.id=toys:Chain-v0 net=linear gamma={GAMMA}"
+PLAIN = "experiment=plain"
 THETA = torch.tensor([0.3, -0.6, 0.9, -0.2, 0.5, 0.1, 0.4, -0.3], dtype=torch.float64)
 pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+@pytest.fixture(params=NETWORKS, autouse=True)
+def _each_kind_of_network(request, monkeypatch):
+    for name in ("CHAIN", "PLAIN"):
+        monkeypatch.setitem(globals(), name, f"{globals()[name]} {request.param}")
 
 
 def probabilities(theta):
@@ -68,13 +77,13 @@ def as_episodes(batches):
     states, actions = np.array([step for trajectory in episodes for step in trajectory]).T
     finals = np.array([NEXT[trajectory[-1]] for trajectory in episodes])
     return Batch(
-        num_runs=len(batches),
-        observations=torch.eye(3)[states],
-        actions=torch.tensor(actions, dtype=torch.float32)[:, None],
-        outputs=torch.full((len(states), 2), torch.nan),
-        allowed=torch.empty(len(states), 0, dtype=torch.bool),
-        rewards=torch.tensor(REWARD[states, actions], dtype=torch.float32),
-        run=np.arange(len(batches)).repeat(len(batches[0])),
+        observations=np.eye(3, dtype=np.float32)[states],
+        actions=actions.astype(np.float32)[:, None],
+        outputs=np.full((len(states), 2), np.nan, np.float32),
+        allowed=np.empty((len(states), 0), bool),
+        rewards=REWARD[states, actions].astype(np.float32),
+        t=np.concatenate([np.arange(len(trajectory), dtype=np.int32) for trajectory in episodes]),
+        counts=np.array([len(batch) for batch in batches]),
         lengths=np.array([len(trajectory) for trajectory in episodes]),
         episode_returns=np.zeros(len(episodes)),
         terminated=finals < 0,
@@ -90,7 +99,7 @@ def fitted_population(line, runs):
     )
     set_parameters(population, THETA)
     for _ in range(5):
-        population.estimator.baseline.fit(earlier, population.estimator.weigh(earlier).returns)
+        population.estimator.baseline.fit(earlier, population.estimator.estimate(earlier).returns)
     return population
 
 
@@ -107,8 +116,8 @@ def test_expected_gradient(returns, baseline, n):
     batches = list(itertools.product(trajectories(), repeat=n))
     population = fitted_population(f"{CHAIN} returns={returns} baseline={baseline}", len(batches))
     episodes = as_episodes(batches)
-    weighing = population.estimator.weigh(episodes)
-    assert ((weighing.returns - weighing.advantages).abs().max() > 0.5) == (baseline != "none")
+    estimate = population.estimator.estimate(episodes)
+    assert (abs(estimate.baseline).max() > 0.5) == (baseline != "none")
 
     chances = torch.tensor([np.prod([chance(one) for one in batch]) for batch in batches])
     expected = analytic(returns) * ((n - 1) / n if baseline == "mean" else 1)
@@ -141,7 +150,7 @@ def test_sampled_gradients_average_to_the_exact_one(path):
         f"{CHAIN} returns=discounted_to_go baseline=leave_one_out {path}", range(40)
     )
     set_parameters(population, THETA)
-    gradients = gradient_of(population, collect(population))
+    gradients = gradient_of(population, population.collect())
     error = gradients.std(0) / 40**0.5
     assert (
         error.max() < 0.006 and ((gradients.mean(0) - analytic("total")).abs() <= 4 * error).all()
@@ -151,26 +160,26 @@ def test_sampled_gradients_average_to_the_exact_one(path):
 @pytest.mark.parametrize(("compiled", "n"), [("true", 5000), ("false", 500)])
 def test_gaussian_gradient_has_its_closed_form(compiled, n):
     """J = −Σ ((μ − target)² + σ²), so ∂J/∂μ = −2 (μ − target) and ∂J/∂log σ = −2σ²."""
-    line = f"experiment=plain env=gym env.id=toys:Aim-v0 net=linear baseline=leave_one_out env.compiled={compiled}"
+    line = f"{PLAIN} env=gym env.id=toys:Aim-v0 net=linear baseline=leave_one_out env.compiled={compiled}"
     population = population_for(f"{line} episodes_per_update={n}", range(30))
     mean, std = torch.tensor([1.0, 0.2]), torch.tensor([0.5, 1.5])
     set_parameters(population, torch.cat([torch.zeros(2), mean, std.log()]))
     slope = -2 * (mean - torch.tensor(TARGET))
-    gradients = gradient_of(population, collect(population))
+    gradients = gradient_of(population, population.collect())
     error = gradients.std(0) / 30**0.5
     assert error.max() < 0.2
     assert ((gradients.mean(0) - torch.cat([slope, slope, -2 * std**2])).abs() <= 4 * error).all()
 
 
 def test_rollout_frequencies_match_the_scored_probabilities():
-    line = "experiment=plain env=acrobot net=small init.output_scale=0 init.bias=[0.5,-1,1] episodes_per_update=300"
+    line = f"{PLAIN} env=acrobot net=small init.output_scale=0 init.bias=[0.5,-1,1] episodes_per_update=300"
     population = population_for(line)
-    episodes, policy = collect(population), population.policy
-    scored = policy.score(policy.parameters.values, episodes, False, False).log_probs.exp()
+    episodes = population.collect()
+    scored = scores_of(population, episodes)[0].exp()
     for action, expected in enumerate(torch.tensor([0.5, -1, 1]).softmax(0)):
         taken = episodes.actions[:, 0] == action
         torch.testing.assert_close(scored[taken], expected.expand(int(taken.sum())))
-        assert taken.float().mean().item() == pytest.approx(expected.item(), abs=0.005)
+        assert taken.mean() == pytest.approx(expected.item(), abs=0.005)
 
 
 @pytest.mark.parametrize("bootstrap", [False, True])
@@ -179,11 +188,11 @@ def test_gae_is_the_discounted_sum_of_td_errors(gae_lambda, bootstrap):
     line = f"{CHAIN} baseline=value critic.gae_lambda={gae_lambda} critic.bootstrap={bootstrap}"
     every = list(trajectories())
     episodes = as_episodes([every])
-    weighing = fitted_population(line, 1).estimator.weigh(episodes)
-    values = (weighing.returns - weighing.advantages).split(episodes.lengths.tolist())
+    estimate = fitted_population(line, 1).estimator.estimate(episodes)
+    values = np.split(estimate.baseline, episodes.layout.first_steps[1:])
     expected, by_state = (
         [],
-        dict(zip(episodes.observations.argmax(1).tolist(), torch.cat(values), strict=True)),
+        dict(zip(episodes.observations.argmax(1).tolist(), estimate.baseline, strict=True)),
     )
     for trajectory, own in zip(every, values, strict=True):
         final = NEXT[trajectory[-1]]
@@ -197,7 +206,7 @@ def test_gae_is_the_discounted_sum_of_td_errors(gae_lambda, bootstrap):
             for t in range(len(errors))
         ]
     assert not episodes.terminated.all()
-    np.testing.assert_allclose(weighing.advantages, expected, atol=1e-5)
+    np.testing.assert_allclose(estimate.returns - estimate.baseline, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -209,16 +218,14 @@ def test_learned_baselines_converge_to_the_mean_return(baseline, tolerance):
         as_episodes([list(trajectories())]),
     )
     estimator = population.estimator
-    assert estimator.weigh(episodes).advantages.equal(estimator.weigh(episodes).returns), (
-        "read before fitting"
-    )
+    assert not estimator.estimate(episodes).baseline.any(), "read before fitting"
     for _ in range(300):
-        estimator.baseline.fit(episodes, estimator.weigh(episodes).returns)
-    weighing = estimator.weigh(episodes)
+        estimator.baseline.fit(episodes, estimator.estimate(episodes).returns)
+    estimate = estimator.estimate(episodes)
     cell = episodes.t if baseline == "running" else 3 * episodes.t + episodes.observations.argmax(1)
-    for key in cell.unique():
-        fitted = (weighing.returns - weighing.advantages)[cell == key]
-        assert (fitted - weighing.returns[cell == key].mean()).abs().max() < tolerance
+    for key in np.unique(cell):
+        fitted = estimate.baseline[cell == key]
+        assert abs(fitted - estimate.returns[cell == key].mean()).max() < tolerance
 
 
 def test_entropy_bonus_adds_the_entropys_gradient():
@@ -229,9 +236,9 @@ def test_entropy_bonus_adds_the_entropys_gradient():
     )
 
     def entropy(theta):
-        return episodes.observations.double().sum(0) @ torch.special.entr(probabilities(theta)).sum(
-            1
-        )
+        return torch.tensor(episodes.observations).double().sum(0) @ torch.special.entr(
+            probabilities(theta)
+        ).sum(1)
 
     expected = 0.5 * torch.func.grad(entropy)(THETA) / len(episodes.lengths)
     torch.testing.assert_close(bonus - plain, expected, atol=1e-6, rtol=0)
@@ -246,7 +253,10 @@ def test_a_users_loss_term_adds_its_gradient():
 
     def penalty(theta):
         return (
-            2 * (episodes.observations.double() @ theta[:6].view(2, 3).T + theta[6:]).square().sum()
+            2
+            * (torch.tensor(episodes.observations).double() @ theta[:6].view(2, 3).T + theta[6:])
+            .square()
+            .sum()
         )
 
     torch.testing.assert_close(
@@ -259,14 +269,14 @@ def test_one_update_follows_the_textbook_pseudocode(train, update):
     line = f"{CHAIN} returns=discounted_to_go optimizer=sgd lr=0.5 episodes_per_update=1 episodes=1 update={update}"
     population = population_for(line)
     episodes, start = (
-        collect(population),
-        population.policy.state()["network/parameters"][0].double(),
+        population.collect(),
+        torch.tensor(population.policy.state()["network/parameters"][0]).double(),
     )
     theta, rewards = start, episodes.rewards.tolist()
     for t, (seen, action) in enumerate(zip(episodes.observations, episodes.actions, strict=True)):
         to_go = sum(GAMMA**k * reward for k, reward in enumerate(rewards[t:]))
         score = torch.func.grad(
-            lambda p, s=seen, a=action: probabilities(p)[s.argmax(), int(a)].log()
+            lambda p, s=seen, a=action: probabilities(p)[s.argmax(), int(a[0])].log()
         )
         theta = theta + 0.5 * GAMMA**t * to_go * score(theta if update == "per_step" else start)
 
@@ -274,3 +284,31 @@ def test_one_update_follows_the_textbook_pseudocode(train, update):
     torch.testing.assert_close(
         torch.nn.utils.parameters_to_vector(trained.parameters()), theta.float()
     )
+
+
+def test_the_corridor_baseline_is_the_books_algorithm(train):
+    """Sutton and Barto's REINFORCE with baseline, on the episodes that pgrun plays."""
+    line = f"experiment=corridor_baseline {PLAIN.split()[1]}"
+    population, w = population_for(line), 0.0
+    theta = np.array(population.settings.init.bias)
+    for number in range(4):
+        population.counters.episodes[:] = number
+        set_parameters(population, [0, 0, *theta])
+        actions = population.collect().actions[:, 0].astype(int)
+        for t, action in enumerate(actions):
+            delta = -(len(actions) - t) - w
+            w += 2**-6 * delta
+            theta = theta + 2**-9 * delta * (
+                np.eye(2)[action] - np.exp(theta) / np.exp(theta).sum()
+            )
+
+    saved = read_checkpoint(train(f"{line} episodes=4")[0].directory).tensors
+    np.testing.assert_allclose(saved["policy/network/parameters"][2:], theta, rtol=1e-4)
+    assert saved["estimator/baseline/network/parameters"][-1] == pytest.approx(w, rel=1e-4) != 0
+
+
+def test_a_loss_term_sees_each_steps_own_time(train):
+    toys.TimeSpy.times.clear()
+    line = f"{CHAIN} update=per_step episodes_per_update=1 episodes=1 loss._target_=toys.TimeSpy"
+    (run,) = train(line)
+    assert toys.TimeSpy.times == [list(range(run.steps)), *([t] for t in range(run.steps))]

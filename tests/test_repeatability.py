@@ -49,6 +49,8 @@ def test_every_baseline_where_runs_stop_at_different_times(train, baseline):
             "steps_per_update=600,5000 critic.gae_lambda=1,0.5",
         ),
         ("experiment=textbook update=per_step episodes=6", "lr=0.001,0.01"),
+        ("experiment=textbook update=per_step episodes=6 baseline=value", "critic.lr=0.001,0.01"),
+        ("experiment=plain net.compiled=false baseline=value updates=3", "lr=0.001,0.01"),
         ("experiment=plain returns=total shared_start=true baseline=value", "episodes=40,90"),
         ("env=gym env.id=toys:Spy-v0 +env.kwargs.does=nested updates=5", "lr=0.001,0.01"),
     ],
@@ -62,7 +64,7 @@ def test_extras_and_other_rules(train, fixed, swept):
     [
         "experiment=plain episodes_per_update=300 updates=4 baseline=value",
         "env=lunarlander steps_per_update=600 updates=3",
-        "env=gym env.id=catch:Catch-v0 net._target_=conv_net.ConvNet episodes_per_update=30 updates=3",
+        "env=gym env.id=catch:Catch-v0 env.compiled=false net._target_=conv_net.ConvNet episodes_per_update=30 updates=3",
     ],
 )
 def test_cores_make_no_difference(train, line):

@@ -27,6 +27,7 @@ from helpers import (
 )
 
 import pgrun
+from pgrun.kernels.randomness import EVALUATION, derived_seed
 from pgrun.store import directory
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.run import Run
@@ -53,6 +54,8 @@ def living_members(group):
     [
         *(f"baseline={name} num_seeds=3 cores=1" for name in BASELINES),
         "env=pendulum steps_per_update=500 normalize_observations=true eval_every=8 optimizer=sgd lr=1e-5",
+        "update=per_step episodes_per_update=1 baseline=value",
+        "net.compiled=false baseline=value steps_per_update=150",
         "baseline._target_=ideas.TimeBaseline loss._target_=ideas.LogitPenalty net._target_=toys.NoisyNet",
     ],
 )
@@ -63,7 +66,9 @@ def test_a_larger_budget_continues_exactly_after_a_move(train, command, line):
     assert command("resume moved updates=18 --trust")[0] == 0
     for run in whole:
         assert_same_run(
-            run.directory, "moved" / run.directory.relative_to(Path("whole").absolute())
+            run.directory,
+            "moved" / run.directory.relative_to(Path("whole").absolute()),
+            budget_differs=True,
         )
 
 
@@ -172,7 +177,9 @@ def test_a_full_disk_is_reported_and_loses_nothing(train, command):
     assert full.returncode == 2 and full.stderr.count("\n") == 1 and "Cannot write" in full.stderr
     assert Path("run/checkpoint.safetensors").read_bytes() == good
     assert command("resume run")[0] == 0
-    assert_same_run("run", train("experiment=textbook episodes=20")[0].directory)
+    assert_same_run(
+        "run", train("experiment=textbook episodes=20")[0].directory, budget_differs=True
+    )
 
 
 def test_finished_runs_are_left_alone(train, command, refusal):
@@ -242,7 +249,7 @@ def test_a_bad_number_stops_the_run_and_keeps_the_last_good_checkpoint(train, fa
     line = "env=gym env.id=toys:Counter-v0 episodes=80 lr_decay=false cores=1"
     (run,) = train(f"{line} +env.kwargs.fault={fault}")
     assert (run.status, run.error) == ("failed", f"In episode 20, {expected}.")
-    assert_same_run(run.directory, train(f"{line} episodes=16")[0].directory)
+    assert_same_run(run.directory, train(f"{line} episodes=16")[0].directory, budget_differs=True)
 
 
 def test_an_exception_in_the_environment_keeps_its_traceback(command):
@@ -284,9 +291,10 @@ def test_a_passing_fault_in_users_code_loses_nothing(train, command):
 
 
 def test_an_exception_in_an_evaluation_keeps_the_training(train):
-    (run,) = train(
-        "env=gym env.id=toys:Counter-v0 +env.kwargs.fault=exception eval_every=16 cores=1"
-    )
+    reset = derived_seed(0, EVALUATION, 2 * 10) >> 33  # the first episode of the first evaluation
+    line = f"env=gym env.id=toys:Counter-v0 +env.kwargs.fault=exception +env.kwargs.only_seed={reset} episodes=40 cores=1"
+    assert train(line)[0].status == "finished"
+    (run,) = train(f"{line} eval_every=16")
     assert run.status == "failed" and read_checkpoint(run.directory).counts[0] == 16
 
 

@@ -4,13 +4,12 @@ import json
 import re
 import subprocess
 import sys
-import tracemalloc
 import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, board_scalars, summary, wait_until
+from helpers import ROOT, board_scalars, python, summary, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
@@ -135,20 +134,23 @@ def test_the_real_tensorboard_shows_one_clean_curve(train, command, fast_loader)
         server.wait()
 
 
-def test_memory_follows_the_steps_taken_not_the_time_limit(train):
-    peaks = []
-    for limit in ("500", "500", "1e9"):
-        tracemalloc.start()
-        train(
-            f"experiment=plain baseline=running returns=discounted_to_go episodes=64 env.max_episode_steps={limit}"
-        )
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("path", ["", "net.compiled=false", "env.compiled=false"])
+def test_memory_follows_the_steps_taken_not_the_time_limit(path):
+    """By the process's address space, which counts any library's arrays, touched or not."""
+    line = f"experiment=plain baseline=running returns=discounted_to_go episodes=32 cores=1 plot=false {path}"
+    code = f"""
+import pathlib, pgrun, re
+for limit in ("500", "1e9"):
+    assert pgrun.train([*"{line}".split(), "env.max_episode_steps=" + limit])[0].status == "finished"
+    print(re.search("VmPeak:.*", pathlib.Path("/proc/self/status").read_text())[0])
+"""
+    before, after = map(int, re.findall(r"VmPeak:\s*(\d+) kB", python(code)))
+    assert after - before < 100_000
 
 
 @pytest.mark.parametrize("compiled", ["true", "false"])
 def test_an_endless_episode_fails_before_memory_does(train, monkeypatch, compiled):
-    monkeypatch.setattr("pgrun.rollout.base.MAX_BATCH_VALUES", 100_000)
+    monkeypatch.setattr("pgrun.rollout.batch.MAX_BATCH_VALUES", 100_000)
     (run,) = train(f"env=pendulum env.max_episode_steps=1e9 env.compiled={compiled} cores=1")
     assert run.status == "failed" and "env.max_episode_steps" in run.error

@@ -5,7 +5,7 @@ import pytest
 import torch
 import toys
 from gymnasium import spaces
-from helpers import collect, gradient_of, population_for, set_parameters, settings_for
+from helpers import gradient_of, population_for, scores_of, set_parameters, settings_for
 
 import pgrun
 from pgrun.envs.catalogue import inspect_env
@@ -29,39 +29,41 @@ def spy():
 
 @BOTH_PATHS
 def test_termination_on_the_last_step_wins_over_truncation(path):
-    episodes = collect(population_for(f"{TOY}Chain-v0 episodes_per_update=100 {path}"))
-    last = episodes.by_episode.last
-    ends = toys.NEXT[episodes.observations[last].argmax(1), episodes.actions[last, 0].long()] < 0
+    episodes = population_for(f"{TOY}Chain-v0 episodes_per_update=100 {path}").collect()
+    last = episodes.lengths.cumsum() - 1
+    ends = (
+        toys.NEXT[episodes.observations[last].argmax(1), episodes.actions[last, 0].astype(int)] < 0
+    )
     assert (episodes.terminated == ends).all()
     assert set(ends[episodes.lengths == toys.LIMIT]) == {True, False}
 
 
 def test_no_filler_step_and_no_shared_array():
-    episodes = collect(population_for(f"{TOY}Counter-v0 episodes_per_update=2"))
+    episodes = population_for(f"{TOY}Counter-v0 episodes_per_update=2").collect()
     assert episodes.observations[:, 0].tolist() == [0, 1, 2, 0, 1, 2]
     assert episodes.final_observations.tolist() == [[3], [3]]
 
 
 def test_an_episode_may_outgrow_the_buffers():
-    episodes = collect(
-        population_for(
-            f"{TOY}Counter-v0 +env.kwargs.length=2500 env.max_episode_steps=1e9 episodes_per_update=1"
-        )
-    )
+    episodes = population_for(
+        f"{TOY}Counter-v0 +env.kwargs.length=2500 env.max_episode_steps=1e9 episodes_per_update=1"
+    ).collect()
     assert episodes.observations[:, 0].tolist() == list(range(2500))
 
 
 @BOTH_PATHS
 def test_a_step_count_takes_whole_consecutive_episodes(path):
-    by_steps = collect(population_for(f"experiment=plain steps_per_update=700 {path}", range(3)))
-    by_count = collect(population_for(f"experiment=plain episodes_per_update=100 {path}", range(3)))
+    by_steps = population_for(f"experiment=plain steps_per_update=700 {path}", range(3)).collect()
+    by_count = population_for(
+        f"experiment=plain episodes_per_update=100 {path}", range(3)
+    ).collect()
     for run in range(3):
-        lengths = by_count.lengths[by_count.run == run]
-        needed = lengths.cumsum().searchsorted(700) + 1
-        expected = by_count.select(np.flatnonzero(by_count.run == run)[:needed])
-        assert by_steps.select(np.flatnonzero(by_steps.run == run)).observations.equal(
-            expected.observations
+        needed = by_count.lengths[by_count.layout.runs == run].cumsum().searchsorted(700) + 1
+        expected = by_count.select(100 * run + np.arange(needed), np.array([needed]))
+        own = by_steps.select(
+            np.flatnonzero(by_steps.layout.runs == run), by_steps.counts[run, None]
         )
+        np.testing.assert_array_equal(own.observations, expected.observations)
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -69,31 +71,30 @@ def test_normalising_one_sample_or_equal_returns_gives_zero(n):
     population = population_for(
         f"{TOY}Spy-v0 +env.kwargs.length=1 normalize_advantages=true episodes_per_update={n}"
     )
-    assert not gradient_of(population, collect(population)).any()
+    assert not gradient_of(population, population.collect()).any()
 
 
 def test_normalised_advantages_are_standard_for_each_run():
-    episodes = collect(population_for("experiment=plain", range(2)))
-    values = normalised(episodes, episodes.t * 1e-12 + episodes.by_run.index * 1e-10)
-    for part in values.split(episodes.by_run.lengths.tolist()):
-        assert (part.mean().item(), part.std(correction=0).item()) == pytest.approx(
-            (0, 1), abs=1e-4
-        )
+    episodes = population_for("experiment=plain", range(2)).collect()
+    layout = episodes.layout
+    advantages = episodes.t * 1e-12 + np.arange(2).repeat(layout.steps) * 1e-10
+    for part in np.split(normalised(layout, advantages.astype(np.float32)), layout.steps[:1]):
+        assert (part.mean(), part.std()) == pytest.approx((0, 1), abs=1e-4)
 
 
 def test_logits_200_apart_give_a_finite_gradient():
     population = population_for("experiment=plain net=linear entropy_bonus=0.1")
-    episodes = collect(population)  # with both actions in it
+    episodes = population.collect()  # with both actions in it
     set_parameters(population, [0] * 8 + [100, -100])
     gradient = gradient_of(population, episodes, just_acted=False)
     assert gradient.isfinite().all() and gradient.any()
-    assert not collect(population).actions.any()
+    assert not population.collect().actions.any()
 
 
 def test_the_raw_draw_is_scored_and_a_copy_is_mapped(spy):
     population = population_for(f"{TOY}Spy-v0 +env.kwargs.does=box episodes_per_update=50")
-    episodes, policy = collect(population), population.policy
-    raw = episodes.actions.double().numpy()
+    episodes = population.collect()
+    raw = episodes.actions.astype(float)
     assert (abs(raw[:, 0]) > 1).any()
     expected = [
         (6 + 4 * raw[:, 0]).clip(2, 10),
@@ -102,25 +103,23 @@ def test_the_raw_draw_is_scored_and_a_copy_is_mapped(spy):
         -3 + raw[:, 3].clip(max=0),
     ]
     np.testing.assert_allclose(spy.actions, np.transpose(expected))
-    scores, gaussian = (
-        policy.score(policy.parameters.values, episodes, False, False),
-        torch.distributions.Normal(episodes.outputs, 1),
-    )
-    torch.testing.assert_close(scores.log_probs, gaussian.log_prob(episodes.actions).sum(1))
-    torch.testing.assert_close(scores.entropy, gaussian.entropy().sum(1))
+    log_probs, entropy = scores_of(population, episodes)
+    gaussian = torch.distributions.Normal(torch.tensor(episodes.outputs[:, :4]), 1)
+    torch.testing.assert_close(log_probs, gaussian.log_prob(torch.tensor(episodes.actions)).sum(1))
+    torch.testing.assert_close(entropy, gaussian.entropy().sum(1))
 
 
 def test_discrete_spaces_keep_their_start(spy):
-    episodes = collect(
-        population_for(f"{TOY}Spy-v0 +env.kwargs.sees=discrete episodes_per_update=20")
-    )
+    episodes = population_for(
+        f"{TOY}Spy-v0 +env.kwargs.sees=discrete episodes_per_update=20"
+    ).collect()
     assert set(spy.actions) == {-1, 0, 1}
     assert spy.actions == (episodes.actions[:, 0] - 1).tolist()
     assert (episodes.observations.sum(1) == 1).all() and episodes.observations.any(0).all()
 
 
 def test_resets_get_distinct_python_seeds(spy):
-    collect(population_for(f"{TOY}Spy-v0 episodes_per_update=50", seeds=[0, 1]))
+    population_for(f"{TOY}Spy-v0 episodes_per_update=50", seeds=[0, 1]).collect()
     assert len(set(spy.seeds)) == 100 and {type(seed) for seed in spy.seeds} == {int}
 
 
@@ -137,29 +136,37 @@ def test_streams_never_coincide():
 @BOTH_PATHS
 def test_shared_start_shares_the_reset_but_not_the_actions(path):
     population = population_for(f"experiment=plain shared_start=true {path}")
-    first = collect(population)
-    population.tally.add(first)
+    first = population.collect()
+    population.counters.add(first)
     starts = [
-        episodes.observations[episodes.by_episode.first].unique(dim=0)
-        for episodes in (first, collect(population))
+        np.unique(episodes.observations[episodes.t == 0], axis=0)
+        for episodes in (first, population.collect())
     ]
-    assert len(starts[0]) == len(starts[1]) == 1 and not starts[0].equal(starts[1])
+    assert len(starts[0]) == len(starts[1]) == 1 and (starts[0] != starts[1]).any()
     assert len(set(first.lengths)) > 3
 
 
 @pytest.mark.parametrize(
     "line",
-    ["env.compiled=true", "env.compiled=false", "env=pendulum", "net._target_=toys.NoisyNet"],
+    [
+        "env.compiled=true",
+        "env.compiled=false",
+        "env=pendulum",
+        "env=pendulum net.compiled=false",
+        "net._target_=toys.NoisyNet",
+        "net._target_=toys.NoisyNet env.compiled=false",
+    ],
 )
 def test_learning_scores_the_distribution_that_acted(line):
     """With a normaliser that has moved, and with dropout and batch norm."""
     population = population_for(f"experiment=plain normalize_observations=true {line}")
     policy = population.policy
-    policy.update_normaliser(collect(population))
+    earlier = population.collect()
+    policy.normaliser.update(earlier.observations, earlier.layout)
     assert (policy.normaliser.scale != 1).all()
-    episodes = policy.as_seen(collect(population))
-    outputs = policy.score(policy.parameters.values, episodes, False, False).outputs
-    torch.testing.assert_close(outputs[:, : len(episodes.rewards)].T, episodes.outputs)
+    episodes = policy.as_seen(population.collect())
+    outputs = policy.network.forward(episodes.observations, episodes.layout)
+    torch.testing.assert_close(outputs, episodes.outputs)
 
 
 def test_evaluation_leaves_training_alone(train):
@@ -183,7 +190,7 @@ def test_evaluation_leaves_training_alone(train):
     ],
 )
 def test_a_changed_environment_is_the_one_played(change, mean_reward):
-    assert collect(population_for(f"env=cartpole {change}")).rewards.mean().item() == mean_reward
+    assert population_for(f"env=cartpole {change}").collect().rewards.mean().item() == mean_reward
 
 
 def test_no_time_limit_and_no_threshold(train):
@@ -209,25 +216,25 @@ def test_every_kind_of_space(train, spy, space):
 
 def test_mixed_actions_are_scored_as_independent_parts():
     population = population_for(f"{TOY}Spy-v0 +env.kwargs.does=nested init.std=0.3")
-    episodes, policy = collect(population), population.policy
-    choices = torch.distributions.Categorical(logits=episodes.outputs[:, :6].view(-1, 3, 2))
-    reals = torch.distributions.Normal(episodes.outputs[:, 6:], 0.3)
-    scores = policy.score(policy.parameters.values, episodes, True, True)
-    expected = choices.log_prob(episodes.actions[:, :3]).sum(1) + reals.log_prob(
-        episodes.actions[:, 3:]
-    ).sum(1)
-    torch.testing.assert_close(scores.log_probs, expected)
-    torch.testing.assert_close(scores.entropy, choices.entropy().sum(1) + reals.entropy().sum(1))
+    episodes = population.collect()
+    outputs, actions = torch.tensor(episodes.outputs), torch.tensor(episodes.actions)
+    choices = torch.distributions.Categorical(logits=outputs[:, :6].view(-1, 3, 2))
+    reals = torch.distributions.Normal(outputs[:, 6:9], 0.3)
+    log_probs, entropy = scores_of(population, episodes)
+    expected = choices.log_prob(actions[:, :3]).sum(1) + reals.log_prob(actions[:, 3:]).sum(1)
+    torch.testing.assert_close(log_probs, expected)
+    torch.testing.assert_close(entropy, choices.entropy().sum(1) + reals.entropy().sum(1))
 
 
 def test_action_masks_bind_acting_and_scoring():
     population = population_for(
         "experiment=plain env=gym env.id=Taxi-v4 env.action_mask=true init.output_scale=0 entropy_bonus=1"
     )
-    episodes, policy = collect(population), population.policy
-    assert episodes.allowed.gather(1, episodes.actions.long()).all() and not episodes.allowed.all()
-    log_probs = policy.score(policy.parameters.values, episodes, False, False).log_probs
-    torch.testing.assert_close(log_probs, -episodes.allowed.sum(1).log())
+    episodes = population.collect()
+    allowed = torch.tensor(episodes.allowed)
+    assert allowed.gather(1, torch.tensor(episodes.actions).long()).all() and not allowed.all()
+    log_probs = scores_of(population, episodes)[0]
+    torch.testing.assert_close(log_probs, -allowed.sum(1).log())
     assert gradient_of(population, episodes).isfinite().all()
 
 

@@ -122,7 +122,9 @@ def test_other_launchers_give_the_same_runs_and_can_resume(train, launcher):
     assert done.returncode == 0 and "ranked by" in done.stdout, done.stderr
     assert shell(f"resume theirs episodes=16 hydra/launcher={launcher}").returncode == 0
     for run in train(f"{SMALL} output_dir=ours"):
-        assert_same_run(run.directory, Path("theirs", *run.directory.parts[-2:]))
+        assert_same_run(
+            run.directory, Path("theirs", *run.directory.parts[-2:]), budget_differs=True
+        )
 
 
 def test_another_launcher_lists_every_failure():

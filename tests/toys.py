@@ -174,3 +174,11 @@ class FlakyLoss:
             raise OSError("a passing fault")
         group["lr"] *= 0.9
         return group["lr"] * (steps.outputs * torch.randn_like(steps.outputs)).sum()
+
+
+class TimeSpy:
+    times: ClassVar[list] = []
+
+    def __call__(self, steps):
+        self.times.append(steps.t.tolist())
+        return 0.0

@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from pgrun.analysis import statistics
@@ -16,13 +15,14 @@ from pgrun.analysis.video import record
 from pgrun.envs.catalogue import inspect_env
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import TESTING
-from pgrun.kernels.threads import Threads
-from pgrun.rollout.batches import make_rollout, schedule
+from pgrun.rollout.base import Request
+from pgrun.rollout.choose import make_rollout
 from pgrun.rollout.faults import find_faults
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import write_json
 from pgrun.sweep.planning import largest_piece, populations
-from pgrun.system.processes import torch_as_pgrun_needs, usable_cores
+from pgrun.system.numerics import repeatable_numerics
+from pgrun.system.processes import usable_cores
 from pgrun.text import number, shown_path, span, table, typed_path
 
 # Episodes for each run in one go, which bounds the memory that their steps take.
@@ -47,7 +47,7 @@ def evaluate(
     saved = {run.path: open_saved(run.path, which, trust) for run in ready or runs}
 
     rows = {}
-    with torch_as_pgrun_needs():
+    with repeatable_numerics(any(one.run.settings.uses_torch for one in saved.values())):
         if video:
             record(open_only_run(root, which, trust), greedy, typed_path(video))
         for group in populations([one.run for one in saved.values()]):
@@ -95,16 +95,16 @@ def _play(
     saved: Sequence[Saved], episodes: int, greedy: bool
 ) -> Iterator[tuple[Saved, np.ndarray]]:
     env = inspect_env(replace(saved[0].run.settings.env, compiled=False))
-    most = min(largest_piece([one.run for one in saved], env, torch.device("cpu")), 8)
+    most = min(largest_piece([one.run for one in saved], env, "cpu"), 8)
     for first in range(0, len(saved), most):
         part = saved[first : first + most]
-        runs, policy = [one.run.settings for one in part], restore(part, env, Threads())
+        runs, policy = [one.run.settings for one in part], restore(part, env)
         seeds, returns = np.array([run.seed for run in runs]), []
-        rollout = make_rollout(runs, policy, env, usable_cores(None, fresh_process=True), greedy)
+        rollout = make_rollout(runs[0], policy, env, usable_cores(None, fresh_process=True), greedy)
         with contextlib.closing(rollout):
             for done in range(0, episodes, _EPISODES_AT_ONCE):
                 counts = np.full_like(seeds, min(_EPISODES_AT_ONCE, episodes - done))
-                played = rollout.play(schedule(seeds, np.full_like(seeds, done), counts), TESTING)
+                played = rollout.play(Request(TESTING, seeds, np.full_like(seeds, done), counts))
                 for row, fault in find_faults(
                     played, np.zeros(len(part)), np.full_like(seeds, done)
                 ).items():

@@ -5,14 +5,12 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
-from pgrun.kernels.threads import Threads
-from pgrun.policy.policy import Policy
+from pgrun.policy.policy import Backend, Policy
 from pgrun.state import within
 from pgrun.store.checkpoint import Checkpoint, Kept, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
@@ -72,18 +70,17 @@ def _mid_training(policies: Sequence[Kept]) -> Kept:
     return scored[max(first_past - 1, 0)][1]
 
 
-def restore(saved: Sequence[Saved], env: EnvFacts, threads: Threads) -> Policy:
+def restore(saved: Sequence[Saved], env: EnvFacts, threads: int = 1) -> Policy:
     """A population on the CPU, with a row for each saved policy."""
     settings = [one.run.settings for one in saved]
     check(settings[0], env)  # a checkpoint can name any size
-    policy = Policy(settings, env.observation_shape, env.actions, torch.device("cpu"), threads)
+    policy = Policy(
+        settings, env.observation_shape, env.actions, Backend(settings[0], "cpu", threads)
+    )
     (needed,) = rows_of(policy.state(), np.array([0]))
     for one in saved:
         check_fit(one.run.path, one.kept.tensors, needed)
     policy.load_state(
-        {
-            name: torch.from_numpy(np.stack([one.kept.tensors[name] for one in saved]))
-            for name in needed
-        }
+        {name: np.stack([one.kept.tensors[name] for one in saved]) for name in needed}
     )
     return policy

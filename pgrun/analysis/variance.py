@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from pgrun.analysis import statistics
@@ -17,14 +16,15 @@ from pgrun.envs.catalogue import inspect_env
 from pgrun.errors import UsageError
 from pgrun.estimator.baselines import BASELINES
 from pgrun.estimator.baselines.base import Context
-from pgrun.estimator.gradient import Estimator
+from pgrun.estimator.estimator import Estimator
 from pgrun.estimator.weights import step_weights
 from pgrun.kernels.randomness import ANALYSIS
-from pgrun.kernels.threads import Threads
-from pgrun.rollout.base import Rollout
+from pgrun.policy.policy import Backend
+from pgrun.rollout.base import Request, Rollout
 from pgrun.rollout.batch import Batch
-from pgrun.rollout.batches import make_rollout, schedule
-from pgrun.system.processes import torch_as_pgrun_needs, usable_cores
+from pgrun.rollout.choose import make_rollout
+from pgrun.system.numerics import repeatable_numerics
+from pgrun.system.processes import usable_cores
 
 RETURNS = get_args(Returns)
 _FITTING_BATCHES, _FITTING_PASSES = 100, 3
@@ -35,39 +35,39 @@ def compare_estimators(
     directory: str, batches: int, batch_size: int, checkpoint: str | None, trust: bool
 ) -> None:
     saved = open_only_run(directory, checkpoint or MID_TRAINING, trust)
-    with torch_as_pgrun_needs():
+    with repeatable_numerics(saved.run.settings.uses_torch):
         results = measure(saved, batches, batch_size)
     show_noise(saved, results, batches, batch_size)
 
 
 def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
-    settings, cores = saved.run.settings, usable_cores(None, fresh_process=True)
-    env, threads = inspect_env(settings.env), Threads(cores.count)
-    policy = restore([saved], env, threads)
-    _check_size(batches * policy.parameters.values.numel(), "gradients")
-    with contextlib.closing(make_rollout([settings], policy, env, cores)) as rollout:
+    settings = replace(saved.run.settings, update="batch")  # the policy and the critic stand still
+    env, cores = inspect_env(settings.env), usable_cores(None, fresh_process=True)
+    policy, backend = restore([saved], env, cores.count), Backend(settings, "cpu", cores.count)
+    _check_size(batches * policy.network.parameters.size, "gradients")
+    with contextlib.closing(make_rollout(settings, policy, env, cores)) as rollout:
         drawn = _draw(rollout, settings, batches + _FITTING_BATCHES, batch_size)
     measured, fitting = drawn[:batches], drawn[batches:]
 
     reference, results, gamma = None, [], np.array([settings.gamma])
     for name, variant, kinds in _variants(settings, env.observation_size):
-        device = torch.device("cpu")
         estimator = Estimator(
-            Context([variant], env.observation_size, env.max_episode_steps, device, threads)
+            Context([variant], env.observation_size, env.max_episode_steps, backend)
         )
         learns = bool(estimator.baseline.state())
-        for episodes in fitting * _FITTING_PASSES * learns:
-            estimator.fit(episodes, estimator.weigh(episodes).returns)
-        advantages = [estimator.weigh(episodes).advantages for episodes in measured]
+        for batch in fitting * _FITTING_PASSES * learns:
+            estimator.fit(batch, estimator.estimate(batch).returns)
+        advantages = [np.subtract(*estimator.baseline.estimate(batch, gamma)) for batch in measured]
         for kind in kinds:
             gradients = []
-            for episodes, own in zip(measured, advantages, strict=True):
-                weights = step_weights(kind, episodes, own, gamma, variant.normalize_advantages)
-                gradients.append(estimator.differentiate(policy, episodes, weights).gradient)
-            draws = torch.cat(gradients).numpy()
+            for batch, own in zip(measured, advantages, strict=True):
+                weights = step_weights(kind, batch.layout, own, gamma, variant.normalize_advantages)
+                gradients.append(
+                    estimator.objective(policy, batch, weights).gradient(batch.outputs)
+                )
+            draws = np.concatenate(gradients)
             reference = draws if reference is None else reference
             results.append(noise_of(kind, name, draws, reference))
-    threads.close()
     places = {name: place for place, name in enumerate(BASELINES)}
     return sorted(
         results, key=lambda r: (RETURNS.index(r.returns), places.get(r.baseline, len(places)))
@@ -77,8 +77,8 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
 def _draw(rollout: Rollout, settings: Settings, batches: int, batch_size: int) -> list[Batch]:
     seed, size, drawn = np.array([settings.seed]), np.array([batch_size]), []
     for first in np.arange(batches)[:, None] * batch_size:
-        rows = schedule(seed, first, size, first if settings.shared_start else None)
-        drawn.append(rollout.policy.as_seen(rollout.play(rows, ANALYSIS)))
+        request = Request(ANALYSIS, seed, first, size, shared_start=settings.shared_start)
+        drawn.append(rollout.policy.as_seen(rollout.play(request)))
         _check_size(batches * len(drawn[0].rewards) * rollout.env.values_per_step, "episodes")
     return drawn
 

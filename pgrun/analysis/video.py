@@ -12,10 +12,10 @@ from pgrun.analysis.saved import Saved, restore
 from pgrun.envs.catalogue import explain_dependency, inspect_env
 from pgrun.errors import UsageError, missing_extra
 from pgrun.kernels.randomness import TESTING
-from pgrun.kernels.threads import Threads
-from pgrun.rollout.batches import schedule
-from pgrun.rollout.gym_episodes import GymRollout
+from pgrun.rollout.base import Request
+from pgrun.rollout.workers import GymRollout
 from pgrun.store.files import writing
+from pgrun.system.processes import Cores
 from pgrun.text import shown_path
 
 
@@ -31,9 +31,8 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         os.environ.setdefault(variable, "dummy")  # frames need neither a window nor sound
     settings = saved.run.settings
     env = inspect_env(settings.env)
-    player = GymRollout(
-        restore([saved], env, Threads()), env, settings.env, greedy, render_mode="rgb_array"
-    )
+    policy = restore([saved], env)
+    rollout = GymRollout(policy, env, settings, Cores(), greedy, render_mode="rgb_array")
     writer: Any = None
 
     def add_frame(game: gym.Env[Any, Any]) -> None:
@@ -53,10 +52,10 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
                 writer = stack.enter_context(imageio.get_writer(path, **pace))
         writer.append_data(frame)
 
-    player.after_each_step = add_frame
-    with contextlib.ExitStack() as stack, contextlib.closing(player):
+    rollout.player.after_each_step = add_frame
+    with contextlib.ExitStack() as stack, contextlib.closing(rollout):
         try:
-            player.play(schedule(np.array([settings.seed]), np.array([0]), np.array([1])), TESTING)
+            rollout.play(Request(TESTING, np.array([settings.seed]), np.array([0]), np.array([1])))
         except gym.error.DependencyNotInstalled as error:
             raise explain_dependency(error) from None
     print(f"Recorded {shown_path(path)}")

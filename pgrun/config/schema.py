@@ -1,6 +1,6 @@
 """The settings of a run, as a typed schema. Defaults live in conf/; docs/settings.md explains each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -18,6 +18,7 @@ MAX_BATCH_VALUES = 2_000_000_000
 _HUGE = 1e30
 
 Returns = Literal["total", "to_go", "discounted_to_go"]
+Optimizer = Literal["adam", "sgd"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rate = Annotated[float, Meta(gt=0, le=_HUGE)]
 Weight = Annotated[float, Meta(ge=0, le=_HUGE)]
@@ -57,6 +58,7 @@ class NetSettings(Plugin, frozen=True, kw_only=True):
     name: str | None = None
     hidden: Widths = field(default_factory=lambda: [64, 64])
     activation: Literal["relu", "tanh"] = "tanh"
+    compiled: bool = True
 
 
 class BaselineSettings(Plugin, frozen=True, kw_only=True):
@@ -69,6 +71,9 @@ class CriticSettings(_Section, frozen=True, kw_only=True):
     gradient_steps: Count
     gae_lambda: Share
     bootstrap: bool
+    optimizer: Optimizer = "adam"
+    time_input: bool = True
+    normalize_returns: bool = True
 
 
 class InitSettings(_Section, frozen=True, kw_only=True):
@@ -88,7 +93,7 @@ class Settings(_Section, frozen=True, kw_only=True):
     returns: Returns
     baseline: BaselineSettings
     critic: CriticSettings
-    optimizer: Literal["adam", "sgd"]
+    optimizer: Optimizer
     update: Literal["batch", "per_step"]
     episodes_per_update: Count | None
     steps_per_update: Steps | None
@@ -116,6 +121,12 @@ class Settings(_Section, frozen=True, kw_only=True):
     @property
     def has_critic(self) -> bool:
         return self.baseline.name == "value" and not self.baseline.target
+
+    @property
+    def uses_torch(self) -> bool:
+        """Even on the CPU."""
+        plugins = (self.net, self.baseline, self.loss)
+        return not self.net.compiled or any(plugin.target for plugin in plugins)
 
     def imports(self) -> list[str]:
         """The Python code that these settings name."""
@@ -150,7 +161,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     """Check `given` against the schema. `1e4` and `"10000"` both count as 10000."""
     tree = dict(given)
     for name in ("net", "baseline", "loss"):
-        tree[name] = _gather_kwargs(tree.get(name) or {})
+        tree[name] = _gather_kwargs(tree.get(name) or {}, ["compiled"] * (name == "net"))
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}
@@ -162,10 +173,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise UsageError(explain(Settings, str(error), tree)) from None
 
 
-def _gather_kwargs(node: Any) -> Any:
+def _gather_kwargs(node: Any, settings: Sequence[str] = ()) -> Any:
     """As in Hydra, the keys beside `_target_` are its arguments, bar those of a built-in choice."""
     if not isinstance(node, dict) or not node.get("_target_"):
         return node
     built_in = ("name", "hidden", "activation") if "name" in node else ()
-    extra = {k: v for k, v in node.items() if k not in ("_target_", "kwargs", *built_in)}
-    return {"_target_": node["_target_"], "kwargs": (node.get("kwargs") or {}) | extra}
+    own = {key: value for key, value in node.items() if key in ("_target_", *settings)}
+    extra = {k: v for k, v in node.items() if k not in ("kwargs", *own, *built_in)}
+    return own | {"kwargs": (node.get("kwargs") or {}) | extra}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pgrun.envs.actions import Actions
+from pgrun.envs.actions import MAPPING, Actions
 from pgrun.errors import UsageError
 
 Space = spaces.Space[Any]
@@ -32,10 +32,10 @@ class ActionAdapter:
         leaves = list(_leaves(space))
         choices = [leaf for leaf in leaves if not isinstance(leaf, spaces.Box)]
         boxes = [leaf for leaf in leaves if isinstance(leaf, spaces.Box)]
-        options, first = np.concatenate([np.zeros((2, 0)), *map(_options, choices)], axis=1)
-        choice_mapping = np.array([first, np.ones_like(first), first, first + options - 1])
-        mapping = np.concatenate([choice_mapping, *map(_box_mapping, boxes)], axis=1)
-        self.actions = Actions(options.astype(np.int64), np.ascontiguousarray(mapping))
+        options = [option for choice in choices for option in _options(choice)]
+        mapping = [(option[0], 1, option[0], option[-1]) for option in options]
+        mapping += [entry for box in boxes for entry in _box_mapping(box)]
+        self.actions = Actions(np.array([*map(len, options)], np.int64), np.array(mapping, MAPPING))
         self._space = space
         self._next = {False: 0, True: len(options)}
         self.unflatten = self._unflattener(space)
@@ -91,19 +91,18 @@ def _paired(space: Space, action: Any) -> Iterator[tuple[Space, Any]]:
         yield space, action
 
 
-def _options(space: Any) -> np.ndarray:
-    """[2, choices]: how many options each choice has, and the first one's number."""
+def _options(space: Any) -> list[range]:
+    """The values that each of the space's choices can take."""
     if isinstance(space, spaces.MultiBinary):
-        return np.tile([[2], [0]], math.prod(space.shape))
-    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return np.array([np.ravel(counts), np.ravel(space.start)])
+        return [range(2)] * math.prod(space.shape)
+    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    firsts = np.ravel(space.start).tolist()
+    return [range(first, first + count) for first, count in zip(firsts, counts, strict=True)]
 
 
-def _box_mapping(box: spaces.Box) -> np.ndarray:
+def _box_mapping(box: spaces.Box) -> Iterator[Any]:
     """Draws of ±1 reach finite bounds. With one bound, a draw of 0 lies on it; with none, on 0."""
-    columns = []
     for low, high in zip(box.low.ravel().tolist(), box.high.ravel().tolist(), strict=True):
         bounds = [bound for bound in (low, high) if abs(bound) < _UNBOUNDED]
         centre = sum(bounds) / len(bounds) if bounds else 0.0
-        columns.append((centre, (high - low) / 2 if len(bounds) == 2 else 1.0, low, high))
-    return np.array(columns, np.float64).T
+        yield centre, (high - low) / 2 if len(bounds) == 2 else 1.0, low, high

@@ -1,6 +1,7 @@
 """An action space reduced to what a policy needs: some choices and some real numbers.
 
-A flat action lists its choices first. A network gives the logits of each choice, then the means.
+A flat action lists its discrete choices first. A network's outputs are the logits of each choice,
+then the means of the reals, then their log standard deviations.
 """
 
 import dataclasses
@@ -10,19 +11,18 @@ import numpy as np
 
 from pgrun.errors import UsageError
 
-# Rows of `Actions.mapping`.
-CENTRE, SCALE, LOW, HIGH = range(4)
+# The environment gets clip(centre + scale * draw, low, high), for choices too.
+MAPPING = np.dtype([(name, "f8") for name in ("centre", "scale", "low", "high")])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Actions:
     options: np.ndarray  # [choices]: how many options each choice has
-    # [4, size]: the environment gets clip(centre + scale * draw, low, high), for choices too.
-    mapping: np.ndarray
+    mapping: np.ndarray  # [size] of MAPPING
 
     @cached_property
     def size(self) -> int:
-        return self.mapping.shape[1]
+        return len(self.mapping)
 
     @cached_property
     def logits(self) -> int:
@@ -34,6 +34,7 @@ class Actions:
 
     @cached_property
     def outputs(self) -> int:
+        """Those that depend on the observation: the logits and the means."""
         return self.logits + self.reals
 
     @cached_property

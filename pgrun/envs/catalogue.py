@@ -40,6 +40,7 @@ class EnvFacts:
     actions: Actions
     max_episode_steps: int
     solved_at: float | None
+    has_mask: bool
     dynamics: Dynamics | None  # None where Gymnasium's own object must be stepped
 
     @property
@@ -99,6 +100,7 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
             ActionAdapter(env.action_space).actions,
             limit or DEFAULT_EPISODE_LIMIT,
             threshold if settings.solved_at is None else settings.solved_at,
+            settings.action_mask,
             _dynamics(env, settings),
         )
 

@@ -2,5 +2,6 @@
 
     g = (1/N) Σ_i Σ_t w[i,t] ∇ log π(a[i,t] | s[i,t])
 
-returns.py gives G, baselines/ gives b, weights.py makes w of them, and objective.py makes g of w.
+returns.py gives G, baselines/ gives b, weights.py makes w of them, and gradient.py makes g of w.
+Each function sees one run or one episode; kernels/each.py applies it to a population.
 """

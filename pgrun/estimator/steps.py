@@ -1,7 +1,10 @@
 """What a user's own baseline or loss term is shown of a batch."""
 
 import dataclasses
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from pgrun.rollout.batch import Batch
@@ -30,12 +33,9 @@ class ScoredSteps(Steps):
     parameters: Tensor  # the policy's, as one vector
 
 
-def steps_of(episodes: Batch) -> Steps:
-    return Steps(
-        episodes.observations,
-        episodes.t,
-        episodes.by_episode.index,
-        episodes.actions,
-        episodes.rewards,
-        len(episodes.lengths),
-    )
+def steps_of(batch: Batch, device: str) -> Steps:
+    """Copies, so that users' code cannot change the batch."""
+    episode = np.arange(len(batch.lengths)).repeat(batch.lengths)
+    arrays = batch.observations, batch.t.astype(np.int64), episode, batch.actions, batch.rewards
+    tensors: Any = (torch.tensor(array, device=device) for array in arrays)
+    return Steps(*tensors, num_episodes=len(batch.lengths))  # type: ignore[misc]

@@ -1,7 +1,5 @@
 """Users' own classes, named by `_target_`: seeding them and saving their state."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,19 +7,9 @@ from torch import Tensor, nn
 
 from pgrun.config.imports import locate
 from pgrun.config.schema import Plugin
-from pgrun.kernels.randomness import USER_CALLS, USER_SETUP, derived_seed
+from pgrun.kernels.randomness import USER_CALLS, USER_SETUP
 from pgrun.state import State, under, within
-
-
-@contextlib.contextmanager
-def seeded_torch(seed: int, purpose: int, index: int = 0) -> Iterator[None]:
-    """Give torch's global generator a derived seed for the block, then put it back."""
-    before = torch.get_rng_state()
-    torch.default_generator.manual_seed(derived_seed(seed, purpose, index))
-    try:
-        yield
-    finally:
-        torch.set_rng_state(before)
+from pgrun.system.numerics import seeded_torch
 
 
 class UserObject:
@@ -30,8 +18,8 @@ class UserObject:
     Its state is its attributes that are modules, optimisers, tensors or numbers.
     """
 
-    def __init__(self, plugin: Plugin, seed: int, device: torch.device, *arguments: Any) -> None:
-        self._seed, self._device, self._batches, self._calls = seed, device, 0, 0
+    def __init__(self, plugin: Plugin, seed: int, device: str, *arguments: Any) -> None:
+        self._seed, self.device, self._batches, self._calls = seed, device, 0, 0
         with seeded_torch(seed, USER_SETUP):
             self.instance = locate(plugin)(*arguments, **plugin.kwargs)
         for value in self._attributes().values():
@@ -54,7 +42,7 @@ class UserObject:
         return itself | vars(self.instance)
 
     def state(self) -> State:
-        state = {"batches": torch.tensor(self._batches)}
+        state: dict[str, Tensor] = {"batches": torch.tensor(self._batches)}
         for name, value in self._attributes().items():
             if isinstance(value, nn.Module):
                 state |= under(f"module/{name}", value.state_dict())
@@ -69,10 +57,10 @@ class UserObject:
             elif isinstance(value, int | float):
                 kind = torch.float64 if isinstance(value, float) else None
                 state[f"number/{name}"] = torch.tensor(value, dtype=kind)
-        return {name: value.detach()[None] for name, value in state.items()}
+        return {name: value.detach().cpu().numpy()[None] for name, value in state.items()}
 
     def load_state(self, state: State) -> None:
-        saved = {name: value[0].clone() for name, value in state.items()}
+        saved = {name: torch.tensor(value[0]) for name, value in state.items()}
         self._batches = int(saved["batches"])
         for name, value in self._attributes().items():
             if isinstance(value, nn.Module):
@@ -91,6 +79,6 @@ class UserObject:
             if isinstance(current, Tensor) and current.requires_grad:
                 current.data = tensor.to(current.device)  # an optimiser may hold this very tensor
             else:
-                setattr(self.instance, name, tensor.to(self._device))
+                setattr(self.instance, name, tensor.to(self.device))
         for name, number in within("number", saved).items():
             setattr(self.instance, name, number.item())

@@ -1,15 +1,16 @@
-"""w[i,t]: how strongly each step's action is made more likely. All tensors are [steps]."""
+"""w[i,t]: how strongly each step's action is made more likely."""
+
+import math
 
 import numpy as np
-from torch import Tensor
 
-from pgrun.estimator.returns import discount_since_start
-from pgrun.rollout.batch import Batch
+from pgrun.kernels.each import Layout, PerRun, PerStep, each_episode, each_run
+from pgrun.policy.normaliser import mean_and_variance
 
 
 def step_weights(
-    kind: str, episodes: Batch, advantages: Tensor, gamma: np.ndarray, normalize: bool
-) -> Tensor:
+    kind: str, layout: Layout, advantages: np.ndarray, gamma: np.ndarray, normalize: bool
+) -> np.ndarray:
     """From the advantages A[t] = G[t] − b[t]:
 
     total             w[t] = A[0]
@@ -17,17 +18,25 @@ def step_weights(
     discounted_to_go  w[t] = γ^t A[t]
     """
     if kind == "total":
-        advantages = episodes.by_episode.spread(advantages[episodes.by_episode.first])
+        advantages = advantages[layout.first_steps].repeat(layout.lengths)
     if normalize:
-        advantages = normalised(episodes, advantages)
-    if kind == "discounted_to_go":
-        return advantages * discount_since_start(episodes, gamma)
-    return advantages
+        advantages = normalised(layout, advantages)
+    return discounted(layout, advantages, gamma) if kind == "discounted_to_go" else advantages
 
 
-def normalised(episodes: Batch, advantages: Tensor) -> Tensor:
-    """(A − mean) / deviation, over the steps of each run's batch. Equal advantages give 0."""
-    runs = episodes.by_run
-    mean, variance = runs.mean_and_variance(advantages[:, None])[:, :, 0]
-    deviation = variance.sqrt().float().clamp(min=1e-30)
-    return (advantages - runs.spread(mean.float())) / runs.spread(deviation)
+@each_episode
+def discounted(advantages: PerStep, gamma: PerRun[float], out: PerStep) -> None:
+    """γ^t A[t]"""
+    discount = 1.0
+    for t in range(len(advantages)):
+        out[t] = discount * advantages[t]
+        discount *= gamma
+
+
+@each_run
+def normalised(advantages: PerStep, out: PerStep) -> None:
+    """(A − mean) / deviation, over the batch's steps. Equal advantages give 0."""
+    mean, variance = mean_and_variance(advantages)
+    deviation = max(math.sqrt(variance), 1e-30)
+    for step in range(len(advantages)):
+        out[step] = (advantages[step] - mean) / deviation

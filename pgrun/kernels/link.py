@@ -1,7 +1,7 @@
-"""Turn plain Python functions into cached kernels, for the CPU or for CUDA.
+"""Turn plain Python functions into cached kernels.
 
 Kernels and users' dynamics carry no Numba decorators. `link` copies a function together with all
-that it calls and compiles the copies, so one source serves both devices. Numba's disk cache watches
+that it calls and compiles the copies, so the source still runs as Python. Numba's disk cache watches
 only a function's own file, so each copy is named after a digest of all the code and constants that
 it reaches: an edit anywhere gives a new cache entry, and no two programs ever share one.
 """
@@ -29,17 +29,17 @@ _KNOWN_TO_NUMBA = {"numba", "numpy", "scipy", *sys.stdlib_module_names}
 _SALT = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("link.py", "simd.py"))
 # Marks a digest that cannot see into something, such as a user's Enum or vectorised function.
 _UNCACHEABLE = "_uncacheable"
-_cpu_functions: dict[str, Any] = {}
+_compiled: dict[str, Any] = {}
 
 
 def inlined(function: Function) -> Function:
-    """Have the CPU compiler merge `function` into its callers, where constants can fold."""
+    """Have the compiler merge `function` into its callers, where constants can fold."""
     function.__dict__["inlined"] = True
     return function
 
 
-def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) -> Any:
-    """Apply `compile_one` to a copy of `function`, and to copies of the functions that it calls.
+def link(function: Function, replace: Mapping[str, Any]) -> Any:
+    """Compile a copy of `function`, and copies of the functions that it calls.
 
     `replace` gives other values to global names in pgrun's own code.
     """
@@ -52,9 +52,11 @@ def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) 
             return link_function(value)
         if callable(value):
             home = getattr(value, "__module__", type(value).__module__)
-            if _is_library(home) or str(home).partition(".")[0] in ("pgrun", "torch"):
-                return value, getattr(value, "__name__", "")
+            if _is_library(home) or str(home).startswith("pgrun."):
+                return value, f"{getattr(value, '__name__', '')}{getattr(value, '_fields', '')}"
             return value, f"{id(value)}{_UNCACHEABLE}"
+        if isinstance(value, int | float):
+            return value, repr(value)
         with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
             return value, repr(value)
 
@@ -85,6 +87,7 @@ def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) 
         contents = (
             [(code.co_code, code.co_names, _plain_constants(code)) for code in codes],
             [digest for _, digest in (*used.values(), *cells, *defaults)],
+            [getattr(kind, "_fields", ()) for kind in source.__annotations__.values()],
             (source.__module__, source.__dict__),
         )
         digest = hashlib.sha256(_SALT + repr(contents).encode()).hexdigest()[:16]
@@ -97,23 +100,23 @@ def link(function: Function, compile_one: Function, replace: Mapping[str, Any]) 
         )
         copy.__qualname__ = f"{source.__name__}_{digest}"
         copy.__dict__.update(source.__dict__)
-        return compile_one(copy), digest
+        return _compile(copy), digest
 
     return link_value(function, ())[0]
 
 
-def cpu_kernel(function: Function, **replace: Any) -> Function:
+def kernel(function: Function, **replace: Any) -> Function:
     """`function` as machine code that releases the GIL. It compiles, or loads, on first call.
 
     Call it with one set of types only. Numba numbers a function's cache files without a lock, so
     two processes that compile different signatures at once could swap them.
     """
-    kernel = link(function, _compile_for_cpu, replace)
+    compiled = link(function, replace)
     # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
     with contextlib.suppress(RuntimeError):
-        if not kernel.py_func.__qualname__.endswith(_UNCACHEABLE):
-            kernel.enable_caching()
-    return kernel
+        if not compiled.py_func.__qualname__.endswith(_UNCACHEABLE):
+            compiled.enable_caching()
+    return compiled
 
 
 def load_compiler() -> None:
@@ -137,12 +140,12 @@ def on_first_compile(notify: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def _compile_for_cpu(function: FunctionType) -> Any:
-    if function.__qualname__ not in _cpu_functions:
+def _compile(function: FunctionType) -> Any:
+    if function.__qualname__ not in _compiled:
         # pgrun's kernels never allocate, so they skip reference counts. Users' code may allocate,
         # and may index past the end of an array.
         is_users = not _is_ours(function)
-        _cpu_functions[function.__qualname__] = numba.njit(
+        _compiled[function.__qualname__] = numba.njit(
             function,
             nogil=True,
             error_model="numpy",
@@ -151,7 +154,7 @@ def _compile_for_cpu(function: FunctionType) -> Any:
             forceinline=hasattr(function, "inlined"),
             no_cfunc_wrapper=True,
         )
-    return _cpu_functions[function.__qualname__]
+    return _compiled[function.__qualname__]
 
 
 def _is_ours(function: FunctionType) -> bool:

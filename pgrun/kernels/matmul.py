@@ -4,11 +4,12 @@ Every result is one chain of multiply-adds in a fixed order, so it does not depe
 grouped into tiles, blocks or threads.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pgrun.kernels.link import inlined
 from pgrun.kernels.simd import (
     LANES,
+    Matrix,
     at_least,
     at_most,
     load,
@@ -22,7 +23,6 @@ from pgrun.kernels.simd import (
     total,
     where_positive,
 )
-from pgrun.kernels.single_lane import Matrix
 
 # What is done to each sum before it is stored. Adding SLOPE to an activation multiplies the sum by
 # that activation's derivative, read from the activation's output, which the result then overwrites.
@@ -36,6 +36,19 @@ _TANH_Q = (
     91.0, 120120.0, 41351310.0, 5237832600.0, 252070693875.0, 3794809718700.0, 7905853580625.0,
 )  # fmt: skip
 _TANH_SATURATES = 8.0
+
+
+class Product(NamedTuple):
+    """out = finish(start + left @ right). `columns` is a multiple of LANES."""
+
+    out: Matrix
+    start: Matrix
+    left: Matrix
+    right: Matrix
+    rows: int
+    inner: int
+    columns: int
+    finish: int
 
 
 @inlined
@@ -68,44 +81,38 @@ def _finish(out: Matrix, row: int, column: int, value: Any, finish: int) -> None
 
 
 @inlined
-def _tile(
-    operands: tuple[Matrix, ...], inner: int, finish: int, i: int, j: int, down: int, across: int
-) -> None:
+def _tile(product: Product, i: int, j: int, down: int, across: int) -> None:
     """Four sums in registers, at (i, j) and three further strides of (down, across)."""
-    out, start, left, right = operands
+    out, start, left, right = product.out, product.start, product.left, product.right
     i1, i2, i3 = i + down, i + 2 * down, i + 3 * down
     j1, j2, j3 = j + across, j + 2 * across, j + 3 * across
     a, b, c, d = load(start, i, j), load(start, i1, j1), load(start, i2, j2), load(start, i3, j3)
-    for k in range(inner):
+    for k in range(product.inner):
         a = multiply_add(load_repeated(left, i, k), load(right, k, j), a)
         b = multiply_add(load_repeated(left, i1, k), load(right, k, j1), b)
         c = multiply_add(load_repeated(left, i2, k), load(right, k, j2), c)
         d = multiply_add(load_repeated(left, i3, k), load(right, k, j3), d)
-    _finish(out, i, j, a, finish)
+    _finish(out, i, j, a, product.finish)
     if down or across:
-        _finish(out, i1, j1, b, finish)
-        _finish(out, i2, j2, c, finish)
-        _finish(out, i3, j3, d, finish)
+        _finish(out, i1, j1, b, product.finish)
+        _finish(out, i2, j2, c, product.finish)
+        _finish(out, i3, j3, d, product.finish)
 
 
 @inlined
-def multiply(operands: tuple[Matrix, ...], shape: tuple[int, int, int], finish: int) -> None:
-    """out = finish(start + left @ right), for operands (out, start, left, right).
-
-    `shape` is (rows, inner, columns), with columns a multiple of LANES.
-    """
-    rows, inner, columns = shape
+def multiply(product: Product) -> None:
+    rows, columns = product.rows, product.columns
     tiled_rows = rows - rows % 4
     if tiled_rows:
         for j in range(0, columns, LANES):
             for i in range(0, tiled_rows, 4):
-                _tile(operands, inner, finish, i, j, 1, 0)
+                _tile(product, i, j, 1, 0)
     tiled_columns = columns - columns % (4 * LANES)
     for i in range(tiled_rows, rows):
         for j in range(0, tiled_columns, 4 * LANES):
-            _tile(operands, inner, finish, i, j, 0, LANES)
+            _tile(product, i, j, 0, LANES)
         for j in range(tiled_columns, columns, LANES):
-            _tile(operands, inner, finish, i, j, 0, 0)
+            _tile(product, i, j, 0, 0)
 
 
 @inlined

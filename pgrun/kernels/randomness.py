@@ -1,7 +1,7 @@
 """Random streams derived from (seed, purpose, index), never from global state.
 
-A stream is an array holding one uint64, advanced by SplitMix64. The functions are plain enough for
-Python, CPU kernels and CUDA kernels alike.
+A stream is an array holding one uint64, advanced by SplitMix64. The functions run as Python
+and in kernels alike.
 """
 
 import math

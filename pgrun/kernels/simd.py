@@ -2,14 +2,13 @@
 
 Numba vectorises loops but keeps their sums in memory, which costs small matrix products most of
 their speed. LLVM maps these operations onto whichever SIMD instructions the processor has.
-`single_lane.py` gives their meaning in plain Python.
-
-A matrix is a tuple (flat array, offset, row stride, column stride).
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,6 +17,15 @@ from numba.extending import intrinsic, models, register_model
 LANES = 16
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+
+class Matrix(NamedTuple):
+    """A view of a flat array. A stride of 0 repeats a row or a column."""
+
+    array: np.ndarray
+    offset: int
+    row_stride: int
+    column_stride: int
 
 
 class _LanesType(types.Type):
@@ -124,3 +132,9 @@ where_positive = _binary(
     "where_positive",
     lambda ops, a, b: ops.select(ops.fcmp_ordered(">", a, _VECTOR(None)), b, _VECTOR(None)),
 )
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """float32 zeros that start on a cache line, so that no vector straddles two."""
+    room = np.zeros(math.prod(shape) + LANES, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)

@@ -8,7 +8,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 # Waking a thread costs about as much as this many multiply-adds.
-_WORTH_A_THREAD = 2_000_000
+WORTH_A_THREAD = 2_000_000
 
 
 class Threads:
@@ -23,7 +23,7 @@ class Threads:
 
         `work` estimates the whole in multiply-adds; a small job stays on the calling thread.
         """
-        parts = min(self.count, items, int(work // _WORTH_A_THREAD))
+        parts = min(self.count, items, int(work // WORTH_A_THREAD))
         if parts <= 1:
             return [job(0, 0, items)]
         own, *others = enumerate(pairwise(items * part // parts for part in range(parts + 1)))

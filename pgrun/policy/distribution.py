@@ -1,61 +1,138 @@
-"""The action distribution: a softmax for each choice and a Gaussian for each real, all independent."""
+"""The action distribution at one step: a softmax for each choice and a Gaussian for each real.
+
+`outputs` holds the network's logits, means and log standard deviations. `allowed` has a flag for
+each logit, or is empty if there is no mask.
+"""
 
 import math
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from pgrun.envs.actions import Actions
-from pgrun.policy.steps_last import steps_last
+from pgrun.kernels.link import inlined
+from pgrun.kernels.randomness import normal, uniform
 
 # A forbidden option's logit: finite, so that its probability of 0 times its log is 0 and not NaN.
-FORBIDDEN = -1e30
-_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+FORBIDDEN = np.float32(-1e30)
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-def score(
-    space: Actions,
-    outputs: Tensor,
-    log_std: Tensor | None,
-    actions: Tensor,
-    allowed: Tensor,
-    trains_entropy: bool,
-) -> tuple[Tensor, Tensor]:
-    """Each step's log π(a | s) and entropy. `outputs` is steps-last, and the rest [steps, ...].
+class Sampler(NamedTuple):
+    options: np.ndarray  # as in `Actions`
+    mapping: np.ndarray
+    greedy: bool
 
-    Reals are scored as drawn, before they are mapped to the environment's bounds.
+
+@inlined
+def _logit(outputs: np.ndarray, allowed: np.ndarray, option: int) -> np.float32:
+    at = np.uint64(option)
+    return FORBIDDEN if len(allowed) and not allowed[at] else outputs[at]
+
+
+@inlined
+def _likeliest(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int) -> int:
+    best = first
+    for option in range(first + 1, stop):
+        if _logit(outputs, allowed, option) > _logit(outputs, allowed, best):
+            best = option
+    return best
+
+
+@inlined
+def _draw(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int, rng: np.ndarray) -> int:
+    """Walk the softmax's cumulative distribution, from the likeliest option."""
+    best = _likeliest(outputs, allowed, first, stop)
+    top, others = _logit(outputs, allowed, best), 0.0
+    for option in range(first, stop):
+        if option != best:
+            others += math.exp(_logit(outputs, allowed, option) - top)
+    remaining = uniform(rng, -1.0, others)  # the best option's weight, exp(0), lies below zero
+    if remaining >= 0:
+        for option in range(first, stop):
+            if option != best:
+                remaining -= math.exp(_logit(outputs, allowed, option) - top)
+                if remaining < 0:
+                    return option
+    return best
+
+
+@inlined
+def sample(
+    sampler: Sampler,
+    outputs: np.ndarray,
+    allowed: np.ndarray,
+    rng: np.ndarray,
+    action: np.ndarray,
+    bounded: np.ndarray,
+) -> bool:
+    """Write the sample to `action`, and the environment's scaled and clipped version to `bounded`.
+
+    Returns false if the network has broken down, in which case the environment must not be stepped.
     """
-    steps, actions = actions.shape[0], steps_last(actions)
-    log_probs, negative_entropies = [], []
+    first, choices = 0, len(sampler.options)
+    for choice in range(choices):
+        stop = first + sampler.options[choice]
+        if sampler.greedy:
+            action[choice] = _likeliest(outputs, allowed, first, stop) - first
+        else:
+            action[choice] = _draw(outputs, allowed, first, stop, rng) - first
+        first = stop
+    reals = len(action) - choices
+    for real in range(reals):
+        noise = 0.0 if sampler.greedy else math.exp(outputs[first + reals + real]) * normal(rng)
+        action[choices + real] = outputs[first + real] + noise
 
-    start, masks = 0, steps_last(allowed) if allowed.shape[1] else None
-    for choice, options in enumerate(space.options.tolist()):
-        logits = _rows(outputs, start, start + options)
-        if masks is not None:
-            logits = logits.where(masks[start : start + options], FORBIDDEN)
-        log_p = logits.log_softmax(0)
-        log_probs.append(log_p.gather(0, _rows(actions, choice, choice + 1).long()))
-        log_p = log_p if trains_entropy else log_p.detach()
-        negative_entropies.append(log_p.exp() * log_p)
-        start += options
-
-    if log_std is not None:
-        log_std = steps_last(log_std)
-        means, draws = _rows(outputs, start, space.outputs), actions[len(space.options) :]
-        noise = (draws - means) * (-log_std).exp()
-        log_probs.append(-0.5 * noise * noise - log_std - _HALF_LOG_TWO_PI)
-        negative_entropies.append(-(0.5 + _HALF_LOG_TWO_PI) - log_std)
-
-    return _summed(log_probs, steps), -_summed(negative_entropies, steps)
-
-
-# Each torch call costs as much as 50 steps' arithmetic, so these two skip the ones that do nothing.
+    check = 0.0
+    for index in range(len(outputs)):
+        check += outputs[index]
+    for index in range(len(action)):
+        check += action[index]
+        to = sampler.mapping[index]
+        bounded[index] = min(max(to.centre + to.scale * action[index], to.low), to.high)
+    return math.isfinite(check)
 
 
-def _rows(table: Tensor, start: int, stop: int) -> Tensor:
-    return table if stop - start == table.shape[0] else table[start:stop]
+@inlined
+def score(
+    options: np.ndarray,
+    outputs: np.ndarray,
+    allowed: np.ndarray,
+    action: np.ndarray,
+    weight: float,
+    bonus: float,
+    slopes: np.ndarray,
+) -> tuple[float, float]:
+    """Returns log π(a) and the entropy H. `slopes` gets ∂(weight log π(a) + bonus H)/∂outputs.
 
+    A choice, with π = softmax(z):
+        ∂log π(a)/∂z[k] = [k = a] − π[k]          ∂H/∂z[k] = −π[k] (log π[k] + H)
+    A real, with ε = (a − μ)/σ:
+        ∂log π(a)/∂μ = ε/σ      ∂log π(a)/∂log σ = ε² − 1      ∂H/∂log σ = 1
+    """
+    log_prob, entropy, first = 0.0, 0.0, 0
+    for choice in range(len(options)):
+        stop, taken = first + options[choice], first + int(action[choice])
+        best = _likeliest(outputs, allowed, first, stop)
+        top, total, mean_gap = _logit(outputs, allowed, best), 0.0, 0.0
+        for k in range(first, stop):
+            gap = _logit(outputs, allowed, k) - top
+            slopes[k] = odds = 1.0 if k == best else math.exp(gap)  # π[k] times `total`
+            total, mean_gap = total + odds, mean_gap + odds * gap
+        share, log_total = 1 / total, math.log(total)
+        own_entropy = log_total - mean_gap * share
+        for k in range(first, stop):
+            p, log_p = slopes[k] * share, _logit(outputs, allowed, k) - top - log_total
+            slopes[k] = weight * ((k == taken) - p) - bonus * p * (log_p + own_entropy)
+        log_prob += _logit(outputs, allowed, taken) - top - log_total
+        entropy, first = entropy + own_entropy, stop
 
-def _summed(parts: list[Tensor], steps: int) -> Tensor:
-    table = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return (table.view(-1) if table.shape[0] == 1 else table.sum(0))[:steps]
+    reals = len(action) - len(options)
+    for real in range(reals):
+        mean, log_std = outputs[first + real], outputs[first + reals + real]
+        per_std = math.exp(-log_std)
+        noise = (action[len(options) + real] - mean) * per_std
+        slopes[first + real] = weight * noise * per_std
+        slopes[first + reals + real] = weight * (noise * noise - 1.0) + bonus
+        log_prob -= 0.5 * noise * noise + log_std + HALF_LOG_TWO_PI
+        entropy += 0.5 + log_std + HALF_LOG_TWO_PI
+    return log_prob, entropy

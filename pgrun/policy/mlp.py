@@ -1,29 +1,114 @@
-"""A multilayer perceptron for every run of a population, differentiable by torch."""
+"""The compiled multilayer perceptron: the CPU's fast network."""
 
-from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from pgrun.kernels.link import cpu_kernel
+from pgrun.kernels.each import ForEach, Layout, PerRun, PerStep, add_rows, each_run
 from pgrun.kernels.matmul import RELU, TANH
-from pgrun.kernels.segments import Segments
-from pgrun.kernels.simd import LANES
-from pgrun.kernels.threads import Threads
-from pgrun.policy import mlp_kernels
-from pgrun.policy.mlp_kernels import BIASES, WEIGHTS
-from pgrun.policy.parameters import copy_into
-from pgrun.policy.steps_last import steps_last
+from pgrun.kernels.simd import LANES, aligned_zeros
+from pgrun.kernels.threads import WORTH_A_THREAD, Threads
+from pgrun.policy.mlp_kernels import LAYER, Mlp, forward, vjp
+from pgrun.policy.network import Architecture, Network
 
-_ACTIVATIONS = {"relu": (RELU, nn.ReLU), "tanh": (TANH, nn.Tanh)}
-# A run's gradient is summed over chunks of this many steps, in order, whatever the thread count.
-_CHUNK_STEPS = 2048
+if TYPE_CHECKING:
+    import torch
 
-_forward_chunks = cpu_kernel(mlp_kernels.forward_chunks)
-_backward_chunks = cpu_kernel(mlp_kernels.backward_chunks)
+_STEP_OVERHEAD = 1000  # in multiply-adds
+_FEWEST_STEPS_IN_A_PART, _MOST_PARTS = 48, 16
+
+
+@each_run
+def _forward(
+    mlp: Mlp, parameters: np.ndarray, owner: PerRun[int], inputs: PerStep, outputs: PerStep
+) -> None:
+    forward(mlp, parameters[owner], inputs, outputs)
+
+
+@each_run
+def _vjp(
+    mlp: Mlp,
+    parameters: np.ndarray,
+    owner: PerRun[int],
+    inputs: PerStep,
+    slopes: PerStep,
+    gradient: PerRun[np.ndarray],
+) -> None:
+    vjp(mlp, parameters[owner], inputs, slopes, gradient)
+
+
+class CompiledMlp(Network):
+    """Layers are padded with units whose weights are zero. Those get zero gradient, so they stay zero."""
+
+    def __init__(
+        self, architecture: Architecture, initial: np.ndarray, constants: int, threads: Threads
+    ) -> None:
+        self._architecture, self.threads = architecture, threads
+        self._layers, columns = _lay_out(architecture.sizes, constants)
+        super().__init__(initial, columns, architecture.sizes[-1], constants)
+        self.step_cost = self.parameters.shape[1] + _STEP_OVERHEAD
+        self._part_steps = max(WORTH_A_THREAD // self.step_cost, _FEWEST_STEPS_IN_A_PART)
+        self._runs = np.arange(len(initial))
+        self._for_threads: dict[int, Mlp] = {}
+
+    def for_thread(self, thread: int = 0) -> Mlp:
+        if thread not in self._for_threads:
+            size, row_length = self.parameters.shape[1], int(self._layers["width"].sum())
+            block = 32 if size < 8192 else 128
+            self._for_threads[thread] = Mlp(
+                self._layers, {"relu": RELU, "tanh": TANH}[self._architecture.activation],
+                aligned_zeros(block * row_length), row_length, block, aligned_zeros(size),
+            )  # fmt: skip
+        return self._for_threads[thread]
+
+    def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:
+        outputs = np.empty((len(inputs), self.num_outputs), np.float32)
+        if len(inputs) < 2 * self._part_steps:
+            return _forward(layout, self.for_thread(), self.parameters, self._runs, inputs, outputs)
+        self._share(_forward, self._parts(layout), inputs, outputs)
+        return outputs
+
+    def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
+        gradient = np.zeros(self.parameters.shape, np.float32)
+        if len(inputs) < 2 * self._part_steps:
+            mlp = self.for_thread()
+            return _vjp(layout, mlp, self.parameters, self._runs, inputs, slopes, gradient)
+        parts = self._parts(layout)
+        if len(parts.lengths) == len(gradient):
+            self._share(_vjp, parts, inputs, slopes, gradient)
+            return gradient
+        by_part = np.zeros((len(parts.lengths), len(gradient[0])), np.float32)
+        self._share(_vjp, parts, inputs, slopes, by_part)
+        return add_rows(Layout.of_runs(parts.counts), by_part, gradient)
+
+    def _parts(self, layout: Layout) -> Layout:
+        """Each run's steps in 1, 2, 4, … even parts, whatever the threads, so that sums repeat."""
+        steps = layout.steps
+        counts = 2 ** np.log2(np.clip(steps // self._part_steps, 1, _MOST_PARTS)).astype(np.int64)
+        lengths = np.repeat(steps // counts, counts)
+        lengths[counts.cumsum() - 1] += steps % counts
+        return Layout(lengths, counts)
+
+    def _share(
+        self, run: ForEach, parts: Layout, inputs: np.ndarray, table: np.ndarray, *sums: np.ndarray
+    ) -> None:
+        """`table` has a row for each step, and `sums` for each part."""
+        owners, bounds = parts.runs, [0, *parts.lengths.cumsum().tolist()]
+
+        def job(thread: int, first: int, stop: int) -> None:
+            own, steps = slice(first, stop), slice(bounds[first], bounds[stop])
+            run(
+                Layout.of_runs(parts.lengths[own]), self.for_thread(thread), self.parameters,
+                owners[own], inputs[steps], table[steps], *(rows[own] for rows in sums),
+            )  # fmt: skip
+
+        self.threads.share(job, len(owners), len(inputs) * self.step_cost)
+
+    def module(self, run: int) -> "torch.nn.Module":
+        from pgrun.policy.torch_mlp import as_layers
+
+        return as_layers(self._architecture, self.parameters[run, self.columns])
 
 
 def _padded(width: int) -> int:
@@ -32,157 +117,28 @@ def _padded(width: int) -> int:
     return width if width % 256 else width + LANES
 
 
-def _aligned_zeros(size: int) -> np.ndarray:
-    return torch.zeros(size, dtype=torch.float32).numpy()  # torch aligns to cache lines
-
-
-class Mlp:
-    """The network's shape, and its passes. Parameters are passed in, as [runs, size].
-
-    Layers are padded with units whose weights are zero. Those get zero gradient, so they stay zero.
-    """
-
-    def __init__(self, sizes: Sequence[int], activation: str, threads: Threads) -> None:
-        self.sizes = list(sizes)
-        self.activation, self._activation_layer = _ACTIVATIONS[activation]
-        self.threads = threads
-        self._workspaces: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._widths = [_padded(size) for size in sizes]
-
-        self.layers = np.zeros((len(sizes), 5), np.int64)
-        self.layers[:, :3] = np.transpose([sizes, self._widths, np.cumsum([0, *self._widths[:-1]])])
-        self.size = 0
-        for layer, (rows, columns, biases) in enumerate(self._stored_shapes()):
-            self.layers[layer, WEIGHTS] = self.size
-            self.layers[layer, BIASES] = self.size + rows * columns
-            self.size += rows * columns + biases + -biases % LANES
-        # Where torch's parameters lie, in the order of `as_module().parameters()`.
-        places = self._unpack(torch.arange(self.size)[None])
-        self.columns = torch.cat([part.flatten() for layer in places for part in layer]).numpy()
-
-    def _stored_shapes(self) -> list[tuple[int, int, int]]:
-        """Each layer's (weight rows, weight columns, biases)."""
-        widths = [self.sizes[0], *self._widths[1:-1]]
-        hidden = [(rows, columns, columns) for rows, columns in pairwise(widths)]
-        return [*hidden, (self.sizes[-1], self._widths[-2], self.sizes[-1])]
-
-    def _unpack(self, parameters: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Views of each layer's weights [runs, out, in] and biases [runs, out]."""
-        views = []
-        for layer, (rows, columns, _) in enumerate(self._stored_shapes()):
-            fan_in, fan_out = self.sizes[layer : layer + 2]
-            start, biases = self.layers[layer, WEIGHTS:].tolist()
-            stored = parameters[:, start:biases].unflatten(1, (rows, columns))
-            weights = stored if layer == len(self.sizes) - 2 else stored.mT
-            views.append((weights[:, :fan_out, :fan_in], parameters[:, biases : biases + fan_out]))
-        return views
-
-    def initial(self, seed: int, output_scale: float = 1.0) -> np.ndarray:
-        """Draw parameters as `torch.nn.Linear` does: uniform within 1/sqrt(fan in)."""
-        rng = np.random.default_rng(seed)
-        layers = [
-            rng.uniform(-1, 1, (fan_in + 1) * fan_out) / np.sqrt(fan_in)
-            for fan_in, fan_out in pairwise(self.sizes)
+def _lay_out(sizes: list[int], constants: int) -> tuple[np.ndarray, np.ndarray]:
+    """The table of layers, and where torch's parameters lie among ours."""
+    layers = np.zeros(len(sizes), LAYER)
+    widths = [_padded(size) for size in (*sizes[:-1], sizes[-1] + constants)]
+    layers["inputs"], layers["width"], layers["column"] = (
+        sizes,
+        widths,
+        np.cumsum([0, *widths[:-1]]),
+    )
+    columns, start = [], 0
+    for index, (fan_in, fan_out) in enumerate(pairwise(sizes)):
+        unit, source = np.ogrid[:fan_out, :fan_in]
+        is_last = index == len(sizes) - 2
+        if is_last:
+            places, stored = unit * widths[index] + source, fan_out * widths[index]
+        else:
+            rows = widths[index] if index else fan_in  # padded if it will be transposed
+            places, stored = source * widths[index + 1] + unit, rows * widths[index + 1]
+        layers["weights"][index], layers["biases"][index] = start, start + stored
+        columns += [
+            start + places.ravel(),
+            start + stored + np.arange(fan_out + constants * is_last),
         ]
-        layers[-1] *= output_scale
-        return np.concatenate(layers)
-
-    def scratch(self, rows: int) -> np.ndarray:
-        return _aligned_zeros(rows * sum(self._widths))
-
-    def workspace(self, thread: int) -> tuple[np.ndarray, np.ndarray]:
-        """A thread's scratch for one block of steps, and its room for transposed weights."""
-        if thread not in self._workspaces:
-            block_rows = 32 if self.size < 8192 else 128
-            self._workspaces[thread] = self.scratch(block_rows), _aligned_zeros(self.size)
-        return self._workspaces[thread]
-
-    def __call__(
-        self, parameters: Tensor, inputs: Tensor, runs: Segments, known: Tensor | None = None
-    ) -> Tensor:
-        """[steps, inputs] to steps-last outputs, each run's steps through its own parameters.
-
-        `known` gives the outputs if they were just computed, so that only the gradient costs time.
-        """
-        if parameters.is_cpu:
-            return _CompiledMlp.apply(parameters, _Pass(self, parameters, inputs, runs), known)
-        return self.plain(parameters, inputs, runs)
-
-    def plain(self, parameters: Tensor, inputs: Tensor, runs: Segments) -> Tensor:
-        """The same in plain torch: for the GPU, and what the kernels are tested against."""
-        values = runs.pad(inputs)
-        for layer, (weights, biases) in enumerate(self._unpack(parameters)):
-            if layer:
-                values = torch.relu(values) if self.activation == RELU else torch.tanh(values)
-            values = torch.baddbmm(biases[:, None], values, weights.mT)
-        return steps_last(runs.unpad(values))
-
-    def as_module(self, compact_parameters: Tensor) -> nn.Module:
-        """One run's network as ordinary torch layers."""
-        with torch.random.fork_rng(devices=[]):
-            layers = [
-                layer
-                for sizes in pairwise(self.sizes)
-                for layer in (nn.Linear(*sizes), self._activation_layer())
-            ]
-        module = nn.Sequential(*layers[:-1])
-        copy_into(module.parameters(), compact_parameters)
-        return module
-
-
-class _Pass:
-    """One batch's trip through the kernels."""
-
-    def __init__(self, mlp: Mlp, parameters: Tensor, inputs: Tensor, runs: Segments) -> None:
-        self._mlp, self._inputs = mlp, np.ascontiguousarray(inputs.numpy())
-        self._parameters = parameters.numpy(force=True)
-        self._work = len(self._inputs) * mlp.size
-        self._chunks = np.empty((len(runs), 3), np.int64)
-        self._chunks.T[:] = np.arange(len(runs)), runs.bounds[:-1], runs.bounds[1:]
-        if runs.longest > _CHUNK_STEPS:
-            self._chunks = np.array([
-                (run, start, min(start + _CHUNK_STEPS, stop))
-                for run, first, stop in self._chunks.tolist()
-                for start in range(first, max(stop, first + 1), _CHUNK_STEPS)
-            ])  # fmt: skip
-
-    def forward(self) -> Tensor:
-        mlp = self._mlp
-        outputs = np.empty((len(self._inputs), mlp.sizes[-1]), np.float32)
-
-        def job(thread: int, first: int, stop: int) -> None:
-            _forward_chunks(
-                self._parameters, mlp.layers, mlp.activation, self._chunks[first:stop],
-                self._inputs, mlp.workspace(thread)[0], outputs,
-            )  # fmt: skip
-
-        mlp.threads.share(job, len(self._chunks), self._work)
-        return steps_last(torch.from_numpy(outputs))
-
-    def backward(self, slopes: np.ndarray) -> Tensor:
-        mlp, (runs, size) = self._mlp, self._parameters.shape
-        gradients = torch.empty(len(self._chunks), size, dtype=torch.float32)
-        rows = gradients.numpy()
-
-        def job(thread: int, first: int, stop: int) -> None:
-            _backward_chunks(
-                self._parameters, mlp.layers, mlp.activation, self._chunks[first:stop],
-                self._inputs, *mlp.workspace(thread), slopes, rows[first:stop],
-            )  # fmt: skip
-
-        mlp.threads.share(job, len(self._chunks), 3 * self._work)
-        if len(self._chunks) == runs:
-            return gradients
-        owners = torch.from_numpy(self._chunks[:, 0])
-        return gradients.new_zeros(runs, size).index_add_(0, owners, gradients)
-
-
-class _CompiledMlp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameters: Tensor, trip: _Pass, known: Tensor | None) -> Tensor:
-        ctx.trip = trip
-        return trip.forward() if known is None else known.detach()
-
-    @staticmethod
-    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.trip.backward(np.ascontiguousarray(slopes.numpy())), None, None
+        start += stored + widths[index + 1]
+    return layers, np.concatenate(columns)

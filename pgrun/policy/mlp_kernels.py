@@ -1,171 +1,130 @@
-"""The multilayer perceptron's forward pass and vector-Jacobian product, as kernels.
+"""One run's multilayer perceptron: its forward pass and vector-Jacobian product.
 
-`layers` has a row for each layer and one for the outputs (see `mlp.Mlp`). A row of `scratch` holds
-one step's values for all layers side by side. Hidden weights are stored [in, out] and the last
-layer's [out, in], so vector lanes always run along a padded width.
+Hidden weights are stored [in, out] and the last layer's [out, in], so vector lanes always run along
+a padded width. Steps go through in blocks that stay in cache.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from pgrun.kernels.link import inlined
-from pgrun.kernels.matmul import IDENTITY, SLOPE, dot_rows, multiply
-from pgrun.kernels.simd import LANES
-from pgrun.kernels.single_lane import Matrix
+from pgrun.kernels.matmul import IDENTITY, SLOPE, Product, dot_rows, multiply
+from pgrun.kernels.simd import LANES, Matrix
 
-# Columns of `layers`: a layer's input width, that width padded, where the input lies in a row of
-# scratch, and where the layer's weights and biases lie among the parameters.
-INPUTS, WIDTH, COLUMN, WEIGHTS, BIASES = range(5)
+# How many inputs a layer has, and that number padded; where they lie in a row of `Mlp.values`; and
+# where its weights and biases lie among the parameters.
+LAYER = np.dtype([(name, "i8") for name in ("inputs", "width", "column", "weights", "biases")])
 
-_ZEROS = np.zeros(LANES, np.float32)
-_ONE = np.ones(1, np.float32)
+_ZEROS, _ONE = np.zeros(LANES, np.float32), np.ones(1, np.float32)
 
 
-@inlined
-def row_length(layers: np.ndarray) -> int:
-    return layers[-1, COLUMN] + layers[-1, WIDTH]
+class Mlp(NamedTuple):
+    """The network's shape, and one thread's room to work in."""
 
-
-@inlined
-def _values(scratch: np.ndarray, layers: np.ndarray, layer: int) -> Matrix:
-    return scratch, layers[layer, COLUMN], row_length(layers), 1
-
-
-def _hidden_layers(
-    parameters: np.ndarray, layers: np.ndarray, activation: int, scratch: np.ndarray, rows: int
-) -> None:
-    for layer in range(len(layers) - 2):
-        width = layers[layer + 1, WIDTH]
-        operands = (
-            _values(scratch, layers, layer + 1),
-            (parameters, layers[layer, BIASES], 0, 1),
-            _values(scratch, layers, layer),
-            (parameters, layers[layer, WEIGHTS], width, 1),
-        )
-        multiply(operands, (rows, layers[layer, INPUTS], width), activation)
-
-
-def forward(
-    parameters: np.ndarray,
-    layers: np.ndarray,
-    activation: int,
-    scratch: np.ndarray,
-    outputs: np.ndarray,
-) -> None:
-    """Fill `outputs` [rows, size] from the inputs at the start of each row of `scratch`."""
-    _hidden_layers(parameters, layers, activation, scratch, len(outputs))
-    last = len(layers) - 2
-    width, biases = layers[last, WIDTH], layers[last, BIASES]
-    values, weights = _values(scratch, layers, last), (parameters, layers[last, WEIGHTS], width, 1)
-    for row in range(len(outputs)):
-        for unit in range(outputs.shape[1]):
-            product = dot_rows(values, row, weights, unit, width)
-            outputs[row, unit] = product + parameters[biases + unit]
+    layers: np.ndarray  # of LAYER, with one more whose inputs are the network's outputs
+    activation: int
+    values: np.ndarray  # flat: a row for each step of a block, with all layers side by side
+    row_length: int
+    block: int  # rows
+    transposed: np.ndarray  # the hidden weights as [out, in]
 
 
 @inlined
-def _load_inputs(inputs: np.ndarray, scratch: np.ndarray, stride: int) -> None:
+def _inputs_of(mlp: Mlp, layer: int) -> Matrix:
+    return Matrix(mlp.values, mlp.layers[layer].column, mlp.row_length, 1)
+
+
+@inlined
+def _transpose(matrix: Matrix) -> Matrix:
+    return Matrix(matrix.array, matrix.offset, matrix.column_stride, matrix.row_stride)
+
+
+def _hidden_layers(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray) -> None:
+    """h ← activation(b + h W), layer by layer, for one block of steps."""
     for row in range(len(inputs)):
         for column in range(inputs.shape[1]):
-            scratch[np.uint64(row * stride + column)] = inputs[row, column]
+            mlp.values[np.uint64(row * mlp.row_length + column)] = inputs[row, column]
+    for index in range(len(mlp.layers) - 2):
+        layer, width = mlp.layers[index], mlp.layers[index + 1].width
+        multiply(Product(
+            out=_inputs_of(mlp, index + 1), start=Matrix(parameters, layer.biases, 0, 1),
+            left=_inputs_of(mlp, index), right=Matrix(parameters, layer.weights, width, 1),
+            rows=len(inputs), inner=layer.inputs, columns=width, finish=mlp.activation,
+        ))  # fmt: skip
 
 
-def forward_chunks(
-    parameters: np.ndarray,
-    layers: np.ndarray,
-    activation: int,
-    chunks: np.ndarray,
-    inputs: np.ndarray,
-    scratch: np.ndarray,
-    outputs: np.ndarray,
+@inlined
+def forward(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> None:
+    last, computed = mlp.layers[-2], mlp.layers[-1].inputs
+    hidden = _inputs_of(mlp, len(mlp.layers) - 2)
+    weights = Matrix(parameters, last.weights, last.width, 1)
+    for start in range(0, len(inputs), mlp.block):
+        block = inputs[start : start + mlp.block]
+        _hidden_layers(mlp, parameters, block)
+        for row in range(len(block)):
+            for unit in range(outputs.shape[1]):
+                value = parameters[last.biases + unit]  # a constant is a bias with no weights
+                if unit < computed:
+                    value += dot_rows(hidden, row, weights, unit, last.width)
+                outputs[np.uint64(start + row), unit] = value
+
+
+def _transpose_weights(mlp: Mlp, parameters: np.ndarray) -> None:
+    for index in range(1, len(mlp.layers) - 2):
+        layer, units = mlp.layers[index], mlp.layers[index + 1].width
+        start, inputs, width = layer.weights, layer.inputs, layer.width
+        for band in range(0, inputs, LANES):
+            for j in range(units):
+                for i in range(band, min(band + LANES, inputs)):
+                    weight = parameters[np.uint64(start + i * units + j)]
+                    mlp.transposed[np.uint64(start + j * width + i)] = weight
+
+
+def _add_product(
+    out: Matrix, left: Matrix, right: Matrix, rows: int, inner: int, columns: int
 ) -> None:
-    """Each row of `chunks` is (run, first step, stop). Steps go in blocks that stay in cache."""
-    block = len(scratch) // row_length(layers)
-    for chunk in range(len(chunks)):
-        run, first, stop = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
-        for start in range(first, stop, block):
-            end = min(start + block, stop)
-            _load_inputs(inputs[start:end], scratch, row_length(layers))
-            forward(parameters[run], layers, activation, scratch, outputs[start:end])
+    multiply(Product(out, out, left, right, rows, inner, columns, IDENTITY))
 
 
-def _transpose_weights(parameters: np.ndarray, layers: np.ndarray, transposed: np.ndarray) -> None:
-    for layer in range(1, len(layers) - 2):
-        start, inputs, width = (
-            layers[layer, WEIGHTS],
-            layers[layer, WIDTH],
-            layers[layer + 1, WIDTH],
-        )
-        for band in range(0, layers[layer, INPUTS], LANES):
-            for j in range(width):
-                for i in range(band, min(band + LANES, layers[layer, INPUTS])):
-                    source = np.uint64(start + i * width + j)
-                    transposed[np.uint64(start + j * inputs + i)] = parameters[source]
+def _backward(mlp: Mlp, parameters: np.ndarray, slopes: np.ndarray, gradient: np.ndarray) -> None:
+    """From the last layer down, replace each layer's inputs h by the slope δ before their activation."""
+    steps, last = len(slopes), len(mlp.layers) - 2
+    biases, column = mlp.layers[last].biases, mlp.layers[-1].column
+    for unit in range(slopes.shape[1]):
+        total = gradient[biases + unit]
+        for row in range(steps):
+            mlp.values[np.uint64(row * mlp.row_length + column + unit)] = slopes[row, unit]
+            total += slopes[row, unit]
+        gradient[biases + unit] = total
+
+    for index in range(last, -1, -1):
+        layer, above = mlp.layers[index], mlp.layers[index + 1]
+        h, delta = _inputs_of(mlp, index), _inputs_of(mlp, index + 1)
+        if index == last:  # ∇Wᵀ += δᵀ h
+            out = Matrix(gradient, layer.weights, layer.width, 1)
+            _add_product(out, _transpose(delta), h, above.inputs, steps, layer.width)
+        else:  # ∇W += hᵀ δ, and ∇b += Σ δ
+            out = Matrix(gradient, layer.weights, above.width, 1)
+            _add_product(out, _transpose(h), delta, layer.inputs, steps, above.width)
+            out = Matrix(gradient, layer.biases, 0, 1)
+            multiply(
+                Product(out, out, Matrix(_ONE, 0, 0, 0), delta, 1, steps, above.width, IDENTITY)
+            )
+        if index > 0:  # δ ← activation′(h) δ Wᵀ
+            weights = parameters if index == last else mlp.transposed
+            multiply(Product(
+                out=h, start=Matrix(_ZEROS, 0, 0, 0),
+                left=delta, right=Matrix(weights, layer.weights, layer.width, 1),
+                rows=steps, inner=above.inputs, columns=layer.width, finish=mlp.activation + SLOPE,
+            ))  # fmt: skip
 
 
-def _accumulate(out: Matrix, left: Matrix, right: Matrix, shape: tuple[int, int, int]) -> None:
-    multiply((out, out, left, right), shape, IDENTITY)
-
-
-def _pass_back(
-    values: Matrix, slopes: Matrix, weights: Matrix, shape: tuple[int, int, int], activation: int
+def vjp(
+    mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, slopes: np.ndarray, gradient: np.ndarray
 ) -> None:
-    """Overwrite a layer's values with the loss's slope before its activation."""
-    multiply((values, (_ZEROS, 0, 0, 0), slopes, weights), shape, activation + SLOPE)
-
-
-def backward_chunks(
-    parameters: np.ndarray,
-    layers: np.ndarray,
-    activation: int,
-    chunks: np.ndarray,
-    inputs: np.ndarray,
-    scratch: np.ndarray,
-    transposed: np.ndarray,
-    output_slopes: np.ndarray,
-    gradients: np.ndarray,
-) -> None:
-    """Write each chunk's vector-Jacobian product with `output_slopes` [outputs, steps] to its row.
-
-    Hidden values are recomputed block by block, which is faster than fetching them from memory.
-    """
-    stride, last = row_length(layers), len(layers) - 2
-    block, units = len(scratch) // stride, len(output_slopes)
-    for chunk in range(len(chunks)):
-        own, gradient = parameters[chunks[chunk, 0]], gradients[chunk]
-        for index in range(len(gradient)):
-            gradient[index] = 0
-        _transpose_weights(own, layers, transposed)
-        for start in range(chunks[chunk, 1], chunks[chunk, 2], block):
-            rows = min(block, chunks[chunk, 2] - start)
-            _load_inputs(inputs[start : start + rows], scratch, stride)
-            _hidden_layers(own, layers, activation, scratch, rows)
-
-            for unit in range(units):
-                total = gradient[layers[last, BIASES] + unit]
-                for row in range(rows):
-                    slope = output_slopes[unit, np.uint64(start + row)]
-                    scratch[np.uint64(row * stride + layers[-1, COLUMN] + unit)] = slope
-                    total += slope
-                gradient[layers[last, BIASES] + unit] = total
-
-            for layer in range(last, -1, -1):
-                values, slopes = (
-                    _values(scratch, layers, layer),
-                    _values(scratch, layers, layer + 1),
-                )
-                at, width = layers[layer, WEIGHTS], layers[layer, WIDTH]
-                if layer == last:
-                    slopes_by_unit = (scratch, slopes[1], 1, stride)
-                    out = (gradient, at, width, 1)
-                    _accumulate(out, slopes_by_unit, values, (units, rows, width))
-                else:
-                    above = layers[layer + 1, WIDTH]
-                    values_by_unit = (scratch, values[1], 1, stride)
-                    shape = (layers[layer, INPUTS], rows, above)
-                    _accumulate((gradient, at, above, 1), values_by_unit, slopes, shape)
-                    biases = (gradient, layers[layer, BIASES], 0, 1)
-                    multiply((biases, biases, (_ONE, 0, 0, 0), slopes), (1, rows, above), IDENTITY)
-                if layer > 0:
-                    weights = (own if layer == last else transposed, at, width, 1)
-                    shape = (rows, layers[layer + 1, INPUTS], width)
-                    _pass_back(values, slopes, weights, shape, activation)
+    """Add to `gradient`. Computing the hidden values again is faster than fetching them from memory."""
+    _transpose_weights(mlp, parameters)
+    for start in range(0, len(inputs), mlp.block):
+        _hidden_layers(mlp, parameters, inputs[start : start + mlp.block])
+        _backward(mlp, parameters, slopes[start : start + mlp.block], gradient)

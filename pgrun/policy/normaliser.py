@@ -1,51 +1,88 @@
 """Running mean and spread for each run, used to standardise observations and the critic's targets."""
 
-import numpy as np
-import torch
-from torch import Tensor
+import math
 
-from pgrun.kernels.segments import Segments
+import numpy as np
+
+from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
+from pgrun.kernels.link import inlined
 from pgrun.state import State
 
 # Standardised observations are clipped to this many deviations.
 CLIP = 10.0
+COUNT, MEAN, VARIANCE = range(3)
 
 
-def standardise(values: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return ((values - shift) * scale).clamp(-CLIP, CLIP)
+@inlined
+def standardise(
+    values: PerStep, shift: PerRun[np.ndarray], scale: PerRun[np.ndarray], result: PerStep
+) -> None:
+    for row in range(len(values)):
+        for column in range(len(shift)):
+            value = (values[row, column] - shift[column]) * scale[column]
+            result[row, column] = CLIP if value > CLIP else -CLIP if value < -CLIP else value
 
 
-class RunningMoments:
-    """`shift` and `scale` are [runs, size], and change only in `update`."""
+_standardise = each_run(standardise)
 
-    def __init__(self, runs: int, size: int, device: torch.device) -> None:
-        # Count, mean and variance. They are few, so they stay on the host.
-        self.moments = torch.zeros(runs, 3, size, dtype=torch.float64)
-        self._columns, self._device = tuple(self.moments.numpy().swapaxes(0, 1)), device
-        self._refresh()
 
-    def update(self, values: Tensor, runs: Segments) -> None:
-        """Merge in [steps, size] more values (Chan, Golub and LeVeque's pairwise formula)."""
-        (count, mean, variance), new = self._columns, runs.mean_and_variance(values).cpu().numpy()
-        added = runs.lengths[:, None]
-        count += added
-        share, gap = added / np.maximum(count, 1), new[0] - mean
-        variance[:] = (1 - share) * (variance + share * gap * gap) + share * new[1]
-        mean += share * gap
-        self._refresh()
-
-    def _refresh(self) -> None:
-        _, mean, variance = self._columns
-        deviation = np.sqrt(variance)
+@each_run
+def _merge(
+    values: PerStep,
+    moments: PerRun[np.ndarray],
+    shift: PerRun[np.ndarray],
+    scale: PerRun[np.ndarray],
+) -> None:
+    """Chan, Golub and LeVeque's pairwise formula, for blocks of rows that stay in cache."""
+    for start in range(0, len(values), 256):
+        block = values[start : start + 256]
+        for column in range(len(shift)):
+            mean, variance = mean_and_variance(block[:, column])
+            moments[COUNT, column] += len(block)
+            share, gap = len(block) / moments[COUNT, column], mean - moments[MEAN, column]
+            spread = moments[VARIANCE, column] + share * gap * gap
+            moments[VARIANCE, column] = (1 - share) * spread + share * variance
+            moments[MEAN, column] += share * gap
+    for column in range(len(shift)):
+        shift[column], deviation = moments[MEAN, column], math.sqrt(moments[VARIANCE, column])
         # A constant, or one that varies only by rounding, is shifted but not blown up.
-        scale = 1 / np.where(deviation > 1e-7 * abs(mean) + 1e-30, deviation, 1)
-        self.shift, self.scale = torch.as_tensor(
-            np.array([mean, scale], np.float32), device=self._device
+        scale[column] = 1 / deviation if deviation > 1e-7 * abs(shift[column]) + 1e-30 else 1
+
+
+@inlined
+def mean_and_variance(values: np.ndarray) -> tuple[float, float]:
+    """Measured from the first value, so that a constant has a variance of exactly 0."""
+    origin, total, squares = np.float64(values[0]), 0.0, 0.0
+    for value in values:
+        total += value - origin
+        squares += (value - origin) * (value - origin)
+    offset = total / len(values)
+    return float(origin + offset), max(squares / len(values) - offset * offset, 0.0)
+
+
+class Normaliser:
+    """`shift` and `scale` are [runs, size], and change in place. A size of 0 leaves values alone."""
+
+    def __init__(self, runs: int, size: int) -> None:
+        self.size, self.moments = size, np.zeros((runs, 3, size))
+        self.shift, self.scale = (
+            np.zeros((runs, size), np.float32),
+            np.ones((runs, size), np.float32),
         )
 
+    def __call__(self, values: np.ndarray, layout: Layout) -> np.ndarray:
+        if not self.size:
+            return values
+        return _standardise(layout, values, self.shift, self.scale, np.empty_like(values))
+
+    def update(self, values: np.ndarray, layout: Layout) -> None:
+        if self.size:
+            _merge(layout, values, self.moments, self.shift, self.scale)
+
     def state(self) -> State:
-        return {"moments": self.moments}
+        return {"moments": self.moments} if self.size else {}
 
     def load_state(self, state: State) -> None:
-        self.moments.copy_(state["moments"])
-        self._refresh()
+        if self.size:
+            self.moments[:] = state["moments"]
+            self.update(np.empty((0, self.size), np.float32), Layout.no_steps(len(self.moments)))

@@ -1,68 +1,54 @@
-"""What the three kinds of rollout have in common."""
+"""What a rollout is asked for, and what both kinds have in common."""
 
 import abc
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import MAX_BATCH_VALUES
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.errors import UsageError
-from pgrun.policy.mlp import Mlp
+from pgrun.kernels.randomness import stream_key
+from pgrun.policy.distribution import Sampler
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
 
-Allocator = Callable[[tuple[int, ...], Any], Any]
+
+class Request(NamedTuple):
+    """Consecutive episodes for each run. The arrays are [runs]."""
+
+    purpose: int  # of their random streams
+    seeds: np.ndarray
+    first: np.ndarray  # the number of each run's first episode
+    sizes: np.ndarray  # how many episodes, or with `by_steps`, the fewest that have so many steps
+    by_steps: bool = False
+    shared_start: bool = False
+
+
+def episode_keys(request: Request, run: int, index: int) -> tuple[np.uint64, np.uint64]:
+    """The random streams of the environment and of the actions, for a run's episode in this batch."""
+    seed, number = request.seeds[run], request.first[run] + index
+    start = request.first[run] if request.shared_start else number
+    return stream_key(seed, request.purpose, start), stream_key(seed, request.purpose + 1, number)
 
 
 class Rollout(abc.ABC):
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         self.policy, self.env = policy, env
-        self.space = (env.actions.options, env.actions.mapping, greedy)
+        self.sampler = Sampler(env.actions.options, env.actions.mapping, greedy)
 
     @abc.abstractmethod
-    def play(self, schedule: np.ndarray, purpose: int) -> Batch:
-        """Play each episode of `schedule` (see `acting.py`) to its end. Rows are sorted by run."""
+    def play(self, request: Request) -> Batch:
+        """Play each episode to its end."""
 
     def close(self) -> None:  # noqa: B027
         pass
 
-    def network(self, convert: Callable[[Any], Any]) -> tuple[Any, ...]:
-        """The policy as the kernels take it, with `convert` applied to each tensor."""
-        policy, mlp = self.policy, self.policy.network
-        assert isinstance(mlp, Mlp)
-        return (
-            convert(policy.parameters.values),
-            mlp.layers,
-            mlp.activation,
-            policy.log_std_columns.start,
-            convert(policy.normaliser.shift),
-            convert(policy.normaliser.scale),
-        )
 
-    def step_arrays(self, rows: int, empty: Allocator = np.empty) -> tuple[Any, ...]:
-        """Room for observations, actions, outputs and rewards."""
-        widths = (self.env.observation_size, self.env.actions.size, self.env.actions.outputs)
-        return *(empty((rows, width), np.float32) for width in widths), empty((rows,), np.float32)
+def just_enough(batch: Batch, order: np.ndarray, steps: np.ndarray) -> Batch:
+    """Each run's first episodes that have `steps` in all. `order` sorts the batch by run and number.
 
-    def check_growth(self, steps: int) -> None:
-        """Call before making up to four times the room, when episodes have outgrown `steps`."""
-        if steps * self.env.values_per_step > MAX_BATCH_VALUES // 4:
-            raise UsageError(
-                f"A batch passed {steps:,} steps with episodes still going. Lower env.max_episode_steps."
-            )
-
-    def books(self, episodes: int, empty: Allocator = np.empty) -> tuple[Any, ...]:
-        """What `episode_loop.play_together` keeps for each episode. The first four are results."""
-        assert self.env.dynamics
-        return (
-            empty((episodes,), np.int64),
-            empty((episodes,), np.float64),
-            empty((episodes,), np.bool_),
-            empty((episodes, self.env.observation_size), np.float32),
-            empty((episodes, self.env.dynamics.state_size), np.float64),
-            empty((episodes, 2, 1), np.uint64),
-            empty((episodes, self.env.actions.size), np.float64),
-            empty((episodes,), np.int64),
-        )
+    Episodes that were played beyond those cost time, but cannot change the batch.
+    """
+    layout = batch.layout._replace(lengths=batch.lengths[order])
+    runs, totals = layout.runs, layout.steps
+    is_needed = layout.first_steps - (totals.cumsum() - totals)[runs] < steps[runs]
+    return batch.select(order[is_needed], np.bincount(runs[is_needed], minlength=len(steps)))

@@ -1,98 +1,83 @@
 """A batch of whole episodes from every run of a population: what rollouts make and estimators read."""
 
-import copy
-import dataclasses
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, Self
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from pgrun.kernels.segments import Segments
-
-_PER_STEP = ("observations", "actions", "outputs", "allowed", "rewards")
-_PER_EPISODE = ("run", "lengths", "episode_returns", "terminated", "final_observations")
+from pgrun.config.schema import MAX_BATCH_VALUES
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.errors import UsageError
+from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, take
 
 
-@dataclasses.dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """Steps lie end to end, ordered by run, then episode, then time."""
 
-    num_runs: int
+    observations: PerStep  # [steps, observation size]
+    actions: PerStep  # [steps, action size]: as sampled, before scaling and clipping
+    outputs: PerStep  # what the network gave when it acted
+    allowed: PerStep  # [steps, logits]: the action mask; no columns when masks are off
+    rewards: PerStep
+    t: PerStep  # the time within the episode, from 0
 
-    observations: Tensor  # [steps, observation size]
-    actions: Tensor  # [steps, action size]: the raw draws, before mapping to the bounds
-    outputs: Tensor  # [steps, outputs]: what the network gave when it acted
-    allowed: Tensor  # [steps, logits]: the action mask; no columns when masks are off
-    rewards: Tensor  # [steps]
+    lengths: PerEpisode[np.ndarray]
+    episode_returns: PerEpisode[np.ndarray]  # undiscounted
+    terminated: PerEpisode[np.ndarray]  # false where only a time limit ended the episode
+    final_observations: PerEpisode[np.ndarray]
 
-    run: np.ndarray  # [episodes]: the row of the population that played each
-    lengths: np.ndarray
-    episode_returns: np.ndarray  # undiscounted
-    terminated: np.ndarray  # false where only a time limit ended the episode
-    final_observations: np.ndarray
-
-    @property
-    def device(self) -> torch.device:
-        return self.rewards.device
-
-    @cached_property
-    def by_episode(self) -> Segments:
-        return Segments(self.lengths, self.device)
-
-    @cached_property
-    def by_run(self) -> Segments:
-        steps = np.bincount(self.run, self.lengths, self.num_runs)
-        return Segments(steps.astype(np.int64), self.device)
-
-    @cached_property
-    def episodes_by_run(self) -> Segments:
-        """Segments of the per-episode arrays. Their lengths are each run's N."""
-        return Segments(np.bincount(self.run, minlength=self.num_runs), self.device)
+    counts: PerRun[np.ndarray]  # N, the number of episodes
 
     @property
-    def t(self) -> Tensor:
-        """[steps]: the time within the episode, from 0."""
-        return self.by_episode.position
+    def layout(self) -> Layout:
+        return Layout(self.lengths, self.counts)
 
-    @cached_property
-    def batch_size(self) -> Tensor:
-        """[steps]: N, the number of episodes in the batch of this step's run."""
-        return self.by_run.spread_from_host(self.episodes_by_run.lengths)
+    def select(self, episodes: np.ndarray, counts: np.ndarray) -> "Batch":
+        """The given episodes in the given order, as a batch with `counts` for each run."""
+        chosen = Layout(self.lengths[episodes], counts)
+        offsets = (self.layout.first_steps[episodes] - chosen.first_steps).repeat(chosen.lengths)
+        return take(self, offsets + np.arange(len(offsets)), episodes)._replace(counts=counts)
 
-    def run_and_time(self, width: int) -> Tensor:
-        """[steps]: each step's place in a flattened table of [runs, width] that is indexed by t."""
-        return self.by_run.index * width + self.t
 
-    def with_observations(self, observations: Tensor, finals: np.ndarray) -> Self:
-        changed = copy.copy(self)  # keeps the segments already worked out
-        vars(changed).update(observations=observations, final_observations=finals)
-        return changed
+def join(parts: Sequence[Batch], counts: np.ndarray) -> Batch:
+    """One after another, as a batch with `counts` for each run."""
+    if len(parts) > 1:
+        parts = [Batch(*map(np.concatenate, zip(*parts, strict=True)))]
+    return parts[0]._replace(counts=counts)
 
-    def select(self, episodes: np.ndarray) -> Self:
-        """The given episodes, in the given order."""
-        chosen = Segments(self.lengths[episodes], self.device)
-        starts = torch.as_tensor(self.by_episode.bounds[episodes], device=self.device)
-        return self._take(episodes, chosen.spread(starts) + chosen.position)
 
-    def at_time(self, t: int) -> tuple[Self, Tensor]:
-        """Step t of each episode that lasts so long, as one-step episodes, and where those were."""
-        episodes = np.flatnonzero(self.lengths > t)
-        steps = torch.as_tensor(self.by_episode.bounds[episodes] + t, device=self.device)
-        taken = self._take(episodes, steps)
-        return dataclasses.replace(taken, lengths=np.ones_like(episodes)), steps
+def empty_batch(env: EnvFacts, steps: int, episodes: int) -> Batch:
+    """Room for a rollout to write into."""
+    if steps * env.values_per_step > MAX_BATCH_VALUES:
+        raise UsageError(
+            f"A batch passed {steps // 2:,} steps with episodes still going. Lower env.max_episode_steps."
+        )
+    actions = env.actions
+    return Batch(
+        observations=np.empty((steps, env.observation_size), np.float32),
+        actions=np.empty((steps, actions.size), np.float32),
+        outputs=np.empty((steps, actions.outputs + actions.reals), np.float32),
+        allowed=np.empty((steps, actions.logits * env.has_mask), bool),
+        rewards=np.empty(steps, np.float32),
+        t=np.empty(steps, np.int32),
+        lengths=np.empty(episodes, np.int64),
+        episode_returns=np.empty(episodes),
+        terminated=np.empty(episodes, bool),
+        final_observations=np.empty((episodes, env.observation_size), np.float32),
+        counts=np.empty(0, np.int64),
+    )
 
-    def _take(self, episodes: np.ndarray, steps: Tensor) -> Self:
-        fields: dict[str, Any] = {name: getattr(self, name)[episodes] for name in _PER_EPISODE}
-        fields |= {name: getattr(self, name).index_select(0, steps) for name in _PER_STEP}
-        return dataclasses.replace(self, **fields)
 
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        fields: dict[str, Any] = {}
-        for name in (*_PER_STEP, *_PER_EPISODE):
-            concatenate: Any = torch.cat if name in _PER_STEP else np.concatenate
-            fields[name] = concatenate([getattr(part, name) for part in parts])
-        return cls(parts[0].num_runs, **fields)
+def enlarged(env: EnvFacts, batch: Batch, steps: int, episodes: int) -> Batch:
+    """With at least this much room, and the same contents."""
+    rows, entries = len(batch.rewards), len(batch.lengths)
+    if steps <= rows and episodes <= entries:
+        return batch
+    larger = empty_batch(
+        env,
+        rows if steps <= rows else max(steps, 2 * rows),
+        entries if episodes <= entries else max(episodes, 2 * entries),
+    )
+    for new, old in zip(larger, batch, strict=True):
+        new[: len(old)] = old
+    return larger

@@ -1,92 +1,145 @@
-"""Whole episodes of compiled dynamics, as one kernel for the CPU and CUDA alike.
+"""Episodes of compiled dynamics, played in lockstep so that they share matrix products.
 
 `reset`, `step` and `observe` stand for an environment's functions, and are bound when it is linked.
+Steps go into `log` as they happen, and `sort_steps` finds their order afterwards.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgrun.envs.dynamics import Dynamics
-from pgrun.kernels.randomness import stream_key
-from pgrun.policy.mlp_kernels import forward, row_length
-from pgrun.rollout.acting import NUMBER, RUN, SEED, START, sample, write_input
+from pgrun.kernels.link import inlined
+from pgrun.policy.distribution import Sampler, sample
+from pgrun.policy.mlp_kernels import Mlp, forward
+from pgrun.policy.normaliser import standardise
+from pgrun.rollout.base import Request, episode_keys
+from pgrun.rollout.batch import Batch
 
 reset: Any = None
 step: Any = None
 observe: Any = None
 
-
-def bindings(dynamics: Dynamics) -> dict[str, Any]:
-    return {"reset": dynamics.reset, "step": dynamics.step, "observe": dynamics.observe}
+LOCKSTEP_EPISODES = 32
 
 
-def claim_rows(cursor: np.ndarray, count: int) -> int:
-    cursor[0] += count
-    return cursor[0] - count
+class Games(NamedTuple):
+    """The episodes being played."""
+
+    limit: int  # on their steps
+    runs: np.ndarray  # [episodes]
+    states: np.ndarray  # [episodes, state size]
+    env_streams: np.ndarray  # [episodes, 1]
+    action_streams: np.ndarray
+    playing: np.ndarray  # those that have not ended, in order
+    action: np.ndarray  # the one that is being taken
+    episode_of_row: np.ndarray  # for each row of the log
+    order: np.ndarray  # the log's rows, sorted by episode and time
 
 
-def play_together(
+class CompiledPolicy(NamedTuple):
+    mlp: Mlp
+    parameters: np.ndarray  # [runs, size]
+    shift: np.ndarray  # the normaliser's
+    scale: np.ndarray
+    inputs: np.ndarray  # room for one step's standardised observations
+
+
+def start(
+    request: Request, done: np.ndarray, first: int, stop: int, games: Games, log: Batch
+) -> None:
+    """Reset the request's episodes `first` to `stop`, which follow the `done` of each run."""
+    offset = 0
+    for run in range(len(done)):
+        for place in range(max(first, offset), min(stop, offset + request.sizes[run])):
+            episode = place - first
+            keys = episode_keys(request, run, done[run] + place - offset)
+            games.env_streams[episode, 0], games.action_streams[episode, 0] = keys
+            games.runs[episode], games.playing[episode] = run, episode
+            log.episode_returns[episode] = 0.0
+            _clear(games.states[episode])
+            reset(games.states[episode], games.env_streams[episode])
+        offset += request.sizes[run]
+
+
+@inlined
+def look(games: Games, playing: np.ndarray, observations: np.ndarray) -> None:
+    for row in range(len(playing)):
+        _clear(observations[row])
+        observe(games.states[playing[row]], observations[row])
+
+
+@inlined
+def act(sampler: Sampler, games: Games, playing: np.ndarray, t: int, log: Batch, row: int) -> int:
+    """Step each episode from its outputs in the log. Those that go on move to the front of `playing`.
+
+    Returns how many they are.
+    """
+    going = 0
+    for episode in playing:
+        noise, reward, ended = games.action_streams[episode], 0.0, True
+        if sample(
+            sampler, log.outputs[row], log.allowed[row], noise, log.actions[row], games.action
+        ):
+            result = step(games.states[episode], games.action, games.env_streams[episode])
+            reward, ended = float(result[0]), bool(result[1])
+        games.episode_of_row[row], log.t[row], log.rewards[row] = episode, t, reward
+        log.episode_returns[episode] += reward
+        if ended or t + 1 == games.limit:
+            log.lengths[episode], log.terminated[episode] = t + 1, ended
+            _clear(log.final_observations[episode])
+            observe(games.states[episode], log.final_observations[episode])
+        else:
+            playing[going] = episode
+            going += 1
+        row += 1
+    return going
+
+
+def sort_steps(games: Games, log: Batch, episodes: int) -> None:
+    first_steps, rows = games.playing, 0  # no longer needed for its own purpose
+    for episode in range(episodes):
+        first_steps[episode], rows = rows, rows + log.lengths[episode]
+    for row in range(rows):
+        games.order[first_steps[games.episode_of_row[row]] + log.t[row]] = row
+
+
+def play(
+    request: Request,
+    done: np.ndarray,
     first: int,
     stop: int,
-    task: tuple[Any, ...],
-    network: tuple[Any, ...],
-    space: tuple[Any, ...],
-    books: tuple[Any, ...],
-    log: tuple[Any, ...],
-    scratch: np.ndarray,
-) -> None:
-    """Play episodes `first` to `stop`, all of one run, in lockstep so that they share matrix products.
-
-    Steps are appended to `log` as they happen, each with its episode and time. If the log fills,
-    this returns early with the cursor past its end.
-    """
-    schedule, purpose, limit = task
-    parameters, layers, activation, log_std_at, shifts, scales = network
-    lengths, totals, terminals, finals, states, streams, mapped, seats = books
-    cursor, places, observations, actions, outputs, rewards = log
-    run, stride = schedule[first, RUN], row_length(layers)
-    own = parameters[run]
-
-    for episode in range(first, stop):
-        seed = schedule[episode, SEED]
-        streams[episode, 0, 0] = stream_key(seed, purpose, schedule[episode, START])
-        streams[episode, 1, 0] = stream_key(seed, purpose + 1, schedule[episode, NUMBER])
-        for index in range(states.shape[1]):
-            states[episode, index] = 0.0
-        reset(states[episode], streams[episode, 0])
-        seats[episode], totals[episode] = episode, 0.0
-
-    playing, t = stop - first, 0
-    while playing:
-        row = claim_rows(cursor, playing)
-        if row + playing > len(rewards):
-            return
-        for seat in range(playing):
-            observation = observations[row + seat]
-            _observe_into(observation, states[seats[first + seat]])
-            write_input(observation, shifts[run], scales[run], scratch, seat * stride)
-        forward(own, layers, activation, scratch, outputs[row : row + playing])
-
-        # Backwards, so that the last episode can take the seat of one that ends.
-        for seat in range(playing - 1, -1, -1):
-            episode, at = seats[first + seat], row + seat
-            places[at, 0], places[at, 1] = episode, t
-            noise, reward, ended = streams[episode, 1], 0.0, True
-            if sample(outputs[at], own[log_std_at:], space, noise, actions[at], mapped[episode]):
-                result = step(states[episode], mapped[episode], streams[episode, 0])
-                reward, ended = float(result[0]), bool(result[1])
-            rewards[at] = reward
-            totals[episode] += reward
-            if ended or t + 1 == limit:
-                lengths[episode], terminals[episode] = t + 1, ended
-                _observe_into(finals[episode], states[episode])
-                playing -= 1
-                seats[first + seat] = seats[first + playing]
-        t += 1
+    games: Games,
+    log: Batch,
+    sampler: Sampler,
+    policy: CompiledPolicy,
+) -> int:
+    """All of the above with the compiled MLP. Returns the steps, or -1 if the log filled up."""
+    start(request, done, first, stop, games, log)
+    row, group = 0, 0
+    while group < stop - first:
+        run, end = games.runs[group], group + 1
+        while end < min(group + LOCKSTEP_EPISODES, stop - first) and games.runs[end] == run:
+            end += 1
+        count, t = end - group, 0
+        while count:
+            if row + count > len(log.rewards):
+                return -1
+            playing, inputs = (
+                games.playing[group : group + count],
+                log.observations[row : row + count],
+            )
+            look(games, playing, inputs)
+            if policy.shift.size:
+                standardise(inputs, policy.shift[run], policy.scale[run], policy.inputs)
+                inputs = policy.inputs[:count]
+            forward(policy.mlp, policy.parameters[run], inputs, log.outputs[row : row + count])
+            row, t, count = row + count, t + 1, act(sampler, games, playing, t, log, row)
+        group = end
+    sort_steps(games, log, stop - first)
+    return row
 
 
-def _observe_into(observation: np.ndarray, state: np.ndarray) -> None:
-    for index in range(len(observation)):
-        observation[index] = 0.0
-    observe(state, observation)
+@inlined
+def _clear(values: np.ndarray) -> None:
+    for index in range(len(values)):
+        values[index] = 0.0

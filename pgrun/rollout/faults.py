@@ -4,38 +4,54 @@ import math
 
 import numpy as np
 
+from pgrun.kernels.link import kernel
 from pgrun.rollout.batch import Batch
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    values, finite = array.reshape(-1), True
+    for index in range(len(values)):
+        finite &= abs(values[index]) < math.inf
+    return finite
+
+
+@kernel
+def _all_finite(batch: Batch, norms: np.ndarray) -> bool:
+    seen = _is_finite(batch.observations) and _is_finite(batch.final_observations)
+    return (
+        seen
+        and _is_finite(batch.outputs)
+        and _is_finite(batch.episode_returns)
+        and _is_finite(norms)
+    )
 
 
 def find_faults(batch: Batch, gradient_norms: np.ndarray, earlier: np.ndarray) -> dict[int, str]:
     """Each broken run's row and message. `earlier` is each run's count of earlier episodes."""
-    played = batch.episodes_by_run.lengths > 0
-    on_host = (gradient_norms[played], batch.episode_returns, batch.final_observations.ravel())
-    seen = batch.observations.numpy() if batch.observations.is_cpu else batch.observations
-    if math.isfinite(np.add.reduce(np.concatenate(on_host)) + float(seen.sum())):
+    if _all_finite(batch, gradient_norms):
         return {}
-    faults = {
-        run: _diagnose(batch, run, gradient_norms[run], earlier[run])
-        for run in np.flatnonzero(played).tolist()
-    }
-    return {run: message for run, message in faults.items() if message}
+    runs, faults = batch.layout.runs, {}
+    for run in np.flatnonzero(batch.counts).tolist():
+        own = batch.select(np.flatnonzero(runs == run), batch.counts[run, None])
+        if not _all_finite(own, gradient_norms[run : run + 1]):
+            faults[run] = _diagnose(own, gradient_norms[run], earlier[run])
+    return faults
 
 
-def _diagnose(batch: Batch, run: int, gradient_norm: float, earlier: int) -> str | None:
-    first, stop = batch.episodes_by_run.bounds[run : run + 2]
+def _diagnose(batch: Batch, gradient_norm: float, earlier: int) -> str:
     advice = " Training diverged: try a smaller lr, normalize_observations=true or clip_grad_norm."
-    for episode in range(first, stop):
-        steps = slice(*batch.by_episode.bounds[episode : episode + 2])
+    for episode, first in enumerate(batch.layout.first_steps):
+        steps = slice(first, first + batch.lengths[episode])
         suspects = (
-            ("an observation", batch.observations[steps].cpu().numpy(), ""),
-            ("a reward", batch.rewards[steps].cpu().numpy(), ""),
-            ("the policy's output", batch.outputs[steps].cpu().numpy(), advice),
-            ("an action", batch.actions[steps].cpu().numpy(), advice),
+            ("an observation", batch.observations[steps], ""),
+            ("a reward", batch.rewards[steps], ""),
+            ("the policy's output", batch.outputs[steps], advice),
+            ("an action", batch.actions[steps], advice),
             ("the final observation", batch.final_observations[episode], ""),
         )
         for name, values, hint in suspects:
             if (bad := values[~np.isfinite(values)]).size:
-                return f"In episode {earlier + episode - first + 1}, {name} was {bad[0]}.{hint}"
-    if not math.isfinite(gradient_norm):
-        return f"After episode {earlier + stop - first}, the gradient was {gradient_norm}.{advice}"
-    return None
+                return f"In episode {earlier + episode + 1}, {name} was {bad[0]}.{hint}"
+    return (
+        f"After episode {earlier + len(batch.lengths)}, the gradient was {gradient_norm}.{advice}"
+    )

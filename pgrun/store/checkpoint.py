@@ -128,9 +128,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 def rows_of(state: Mapping[str, Any], rows: np.ndarray) -> list[Tensors]:
     """Copies of some runs' parts of a population's state."""
-    arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
     return [
-        {name: np.array(array[row], order="C") for name, array in arrays.items()} for row in rows
+        {name: np.array(array[row], order="C") for name, array in state.items()} for row in rows
     ]
 
 

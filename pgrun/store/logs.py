@@ -1,10 +1,12 @@
 """A run's growing files: episodes.csv, updates.csv and the TensorBoard events."""
 
+import csv
 import itertools
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,16 @@ from pgrun.store.files import append, writing
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary
 from pgrun.store.tables import EPISODE_COLUMNS
 from pgrun.text import csv_bytes
+
+
+class LogRows(NamedTuple):
+    """Some more of a run's episodes, and the updates that they made."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    totals: np.ndarray  # [updates, 3]: episodes, steps and updates so far
+    tags: list[str]
+    metrics: np.ndarray  # [updates, tags]
 
 
 class RunLog:
@@ -51,28 +63,24 @@ class RunLog:
         append(self._folder / name, content)
         self._sizes[name] = self._sizes.get(name, 0) + len(content)
 
-    def append(
-        self,
-        returns: np.ndarray,
-        lengths: np.ndarray,
-        counts: np.ndarray,
-        tags: Sequence[str],
-        metrics: np.ndarray,
-        seconds: float,
-    ) -> None:
-        """Log the episodes and updates of the last `seconds`.
-
-        `counts` is [updates, 3]: episodes, steps and updates so far. `metrics` is [updates, tags].
-        """
+    def append(self, rows: LogRows, seconds: float) -> None:
+        """Log what happened in the last `seconds`."""
+        returns, lengths, counts, tags, metrics = rows
         numbers, steps = (
             self._episodes + 1 + np.arange(len(returns)),
             self._steps + lengths.cumsum(),
         )
         self._append(EPISODES, _rows("%d,%d,%.12g,%d", [numbers, steps, returns, lengths]))
 
-        if not self._sizes[UPDATES]:
+        columns = dict(zip(tags, metrics.T, strict=True))
+        if self._sizes[UPDATES]:  # an earlier release may have begun it, with other columns
+            with open(self._folder / UPDATES, encoding="utf-8", newline="") as file:
+                begun = next(csv.reader(file))[3:]
+            columns = {tag: columns.get(tag, np.full(len(counts), np.nan)) for tag in begun}
+        else:
             self._append(UPDATES, csv_bytes([["update", "episode", "steps", *tags]]))
-        text = _rows("%d,%d,%d" + ",%.6g" * len(tags), [counts[:, 2], *counts.T[:2], *metrics.T])
+        cells = [counts[:, 2], *counts.T[:2], *columns.values()]
+        text = _rows("%d,%d,%d" + ",%.6g" * len(columns), cells)
         self._append(UPDATES, text.replace(b"nan", b""))
 
         now, speed = time.time(), (steps[-1] - self._steps) / seconds

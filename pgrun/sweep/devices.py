@@ -1,33 +1,22 @@
 """Which device a job trains on."""
 
-import importlib.util
-
-import torch
+import ctypes
+import sys
 
 from pgrun.config.schema import Settings
-from pgrun.errors import UsageError, missing_extra
+from pgrun.errors import UsageError
 
-# `auto` takes a GPU for this many compiled episodes at once for each core that it would leave idle,
-# or for this many parameters.
-GPU_EPISODES_PER_CORE, GPU_PARAMETERS = 2048, 1_000_000
+GPU_PARAMETERS = 1_000_000
 
 
-def choose_device(
-    settings: Settings, compiled: bool, runs: int, parameters: int, cores: int
-) -> torch.device:
+def choose_device(settings: Settings, parameters: int) -> str:
+    # The job is weighed first: importing torch and looking for a GPU take time.
+    may_gain = parameters >= GPU_PARAMETERS or settings.net.target
+    if settings.device == "cpu" or (settings.device == "auto" and not may_gain):
+        return "cpu"
     if settings.device == "auto":
-        many = (
-            compiled and runs * (settings.episodes_per_update or 1) >= GPU_EPISODES_PER_CORE * cores
-        )
-        # One GPU thread plays a whole episode, which a wide network would make slow.
-        heavy = not compiled and (parameters >= GPU_PARAMETERS or bool(settings.net.target))
-        # The job is weighed first: on a CUDA build, merely looking for a GPU takes time.
-        usable = (
-            (many or heavy) and (_has_cuda_extra() or not compiled) and torch.cuda.is_available()
-        )
-        return torch.device("cuda:0" if usable else "cpu")
-    if settings.device == "cpu":
-        return torch.device("cpu")
+        return "cuda:0" if _has_gpu() else "cpu"
+    import torch
 
     index = int(settings.device.partition(":")[2] or 0)
     if index >= (count := torch.cuda.device_count()):
@@ -35,10 +24,15 @@ def choose_device(
             f"device={settings.device}, but torch {torch.__version__} finds {count or 'no'} "
             f"GPU{'s' * (count > 1)}. Use device=cpu."
         )
-    if compiled and not _has_cuda_extra():
-        raise missing_extra("A compiled environment on a GPU", "cuda")
-    return torch.device("cuda", index)
+    return f"cuda:{index}"
 
 
-def _has_cuda_extra() -> bool:
-    return importlib.util.find_spec("numba_cuda") is not None
+def _has_gpu() -> bool:
+    # torch takes a second to import, and cannot use a card whose driver does not load.
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    import torch
+
+    return torch.cuda.is_available()

@@ -4,12 +4,9 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-import torch
-
 from pgrun.config.checks import batch_steps, parameter_count
 from pgrun.config.schema import Settings, defining_values
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.rollout.batches import is_compiled
 from pgrun.store.run import Run
 from pgrun.sweep.devices import choose_device
 from pgrun.sweep.jobs import EnvCatalogue
@@ -30,7 +27,7 @@ _MOST_COMPILED, _MOST_GYMNASIUM = 128, 32
 @dataclasses.dataclass(frozen=True)
 class Piece:
     runs: list[Run]
-    device: torch.device
+    device: str
 
     def halves(self) -> list["Piece"]:
         middle = len(self.runs) // 2
@@ -51,28 +48,31 @@ def populations(runs: Sequence[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
-def _trains_alone(settings: Settings) -> bool:
-    """Users' classes are written for one run."""
-    return bool(settings.net.target or settings.baseline.target or settings.loss.target)
+def _trains_alone(settings: Settings, device: str) -> bool:
+    """Users' classes are written for one run. On a CPU, torch would round by a run's neighbours."""
+    is_users = settings.net.target or settings.baseline.target or settings.loss.target
+    return bool(is_users) or (settings.uses_torch and device == "cpu")
 
 
-def largest_piece(runs: Sequence[Run], env: EnvFacts, device: torch.device) -> int:
+def largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
     shared = runs[0].settings
-    if _trains_alone(shared):
+    if _trains_alone(shared, device):
         return 1
     each = max(_bytes_per_run(run.settings, env, device) for run in runs)
-    if device.type == "cuda":
+    if device != "cpu":
+        import torch
+
         return max(torch.cuda.mem_get_info(device)[0] // 2 // each, 1)
-    most = _MOST_COMPILED if is_compiled(shared, env) else _MOST_GYMNASIUM
+    most = _MOST_COMPILED if env.dynamics else _MOST_GYMNASIUM
     return max(min(_PIECE_BYTES // each, most), 1)
 
 
-def _bytes_per_run(settings: Settings, env: EnvFacts, device: torch.device) -> int:
+def _bytes_per_run(settings: Settings, env: EnvFacts, device: str) -> int:
     width = env.values_per_step
-    if device.type == "cuda":  # where autograd keeps every hidden value
+    if device != "cpu":  # where autograd keeps every hidden value
         width += sum(settings.net.hidden) + sum(settings.critic.hidden) * settings.has_critic
     values = width * batch_steps(settings, min(env.max_episode_steps, 10_000))
-    # Copies of the parameters: optimiser, gradient and kept policies. Of the batch: log and autograd.
+    # Copies of the parameters: optimiser, gradient and kept policies. Of the batch: log and sorting.
     return 4 * (20 * parameter_count(settings, env) + 6 * values)
 
 
@@ -81,13 +81,10 @@ def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Pie
     for group in groups:
         shared = group[0].settings
         env = envs(shared)
-        together = 1 if _trains_alone(shared) else len(group)
-        device = choose_device(
-            shared, is_compiled(shared, env), together, parameter_count(shared, env), cores
-        )
+        device = choose_device(shared, parameter_count(shared, env))
         count = -(-len(group) // largest_piece(group, env, device))
         # With many populations there is work for every core already, and splitting only adds overhead.
-        if device.type == "cpu" and (count > 1 or len(groups) < 2 * cores):
+        if device == "cpu" and (count > 1 or len(groups) < 2 * cores):
             count = min(count + -count % cores, len(group))
         # Dealt in turn, so that each piece gets its share of the slow settings.
         pieces += [Piece(group[index::count], device) for index in range(count)]

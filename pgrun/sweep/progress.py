@@ -13,12 +13,11 @@ import numpy as np
 from tqdm import tqdm
 
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
-from pgrun.rollout.batches import is_compiled
 from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece
 from pgrun.text import shown_path, spelled
-from pgrun.training.recorder import Progress
+from pgrun.training.loop import Progress
 
 _PLAIN_LINE_SECONDS = 10
 _EXTRAS = (
@@ -49,7 +48,11 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
         },
         "Network": {"_target_": net.target}
         if net.target
-        else {"hidden": net.hidden, "activation": net.activation},
+        else {
+            "hidden": net.hidden,
+            "activation": net.activation,
+            "compiled": net.compiled and None,
+        },
         "Estimator": {
             "returns": settings.returns,
             "baseline": settings.baseline.target or settings.baseline.name,
@@ -73,7 +76,7 @@ def _listed(values: Iterable[Any]) -> str:
 def banner(runs: Sequence[Run], envs: EnvCatalogue) -> str:
     """Settings that differ between runs show all their values."""
     samples = {run.path.parent: run.settings for run in runs}.values()
-    facts = [_facts(settings, is_compiled(settings, envs(settings))) for settings in samples]
+    facts = [_facts(settings, bool(envs(settings).dynamics)) for settings in samples]
     lines = []
     for title in facts[0]:
         keys = dict.fromkeys(key for fact in facts for key in fact[title])
@@ -107,7 +110,7 @@ class Display:
         self._is_compiling = False
         self._said: set[str] = set()
         self._began = self._printed = time.monotonic()
-        devices = ", ".join(dict.fromkeys(str(piece.device) for piece in pieces))
+        devices = ", ".join(dict.fromkeys(piece.device for piece in pieces))
         print(f"Training {len(paths):,} run{'s' * (len(paths) > 1)} on {devices}", flush=True)
         is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar = _Bar(
@@ -136,7 +139,7 @@ class Display:
 
     def update(self, piece: Piece, progress: Progress) -> None:
         rows = [self._rows[run.path] for run in piece.runs]
-        self._table[:, rows] = list(vars(progress).values())
+        self._table[:, rows] = progress
         if self._is_compiling and progress.steps.any():  # that wait says nothing of the speed
             self._at_start[:], self._is_compiling = np.nan, False
             self._began = self._printed = time.monotonic()

@@ -16,10 +16,11 @@ from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece, plan_pieces
 from pgrun.sweep.progress import Display, ignoring_output_errors, resume_command
 from pgrun.sweep.worker import Compiling, Ended, Message, serve, train_piece
-from pgrun.system.processes import Child, Cores, torch_as_pgrun_needs
+from pgrun.system.numerics import repeatable_numerics
+from pgrun.system.processes import Child, Cores
 from pgrun.system.signals import StopRequest
 from pgrun.system.startup import imports_are_done
-from pgrun.training.recorder import Progress
+from pgrun.training.loop import Progress
 
 
 def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores) -> None:
@@ -27,8 +28,9 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
     while runs:
         pieces = plan_pieces(runs, envs, cores.count)
         load_compiler()
-        imports_are_done()
-        with StopRequest() as stop, torch_as_pgrun_needs():
+        uses_torch = any(run.settings.uses_torch for run in runs)  # once, for all the workers
+        with repeatable_numerics(uses_torch), StopRequest() as stop:
+            imports_are_done()
             with Display(pieces) as display:
                 scheduler = _Scheduler(pieces, cores, stop, display)
                 scheduler.run()
@@ -58,7 +60,7 @@ class _Scheduler:
 
     def run(self) -> None:
         runs = [run for piece in self._waiting for run in piece.runs]
-        on_cpu = all(piece.device.type == "cpu" for piece in self._waiting)
+        on_cpu = all(piece.device == "cpu" for piece in self._waiting)
         if len(runs) > 1 and on_cpu and self._cores.start_method and runs[0].settings.cores != 1:
             self._run_in_children()
         while self._has_work():

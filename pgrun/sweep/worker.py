@@ -2,22 +2,22 @@
 
 import contextlib
 import dataclasses
+import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-import torch
 from numba.core.errors import NumbaError
 
 from pgrun.errors import UsageError
 from pgrun.kernels.link import on_first_compile
 from pgrun.store.files import StorageError
 from pgrun.sweep.planning import Piece
+from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import Cores
-from pgrun.training.loop import train
+from pgrun.training.loop import Loop, Progress
 from pgrun.training.population import Population
-from pgrun.training.recorder import Progress, Recorder
 
 
 class Compiling:
@@ -35,17 +35,19 @@ Message = Progress | Compiling | Ended
 
 
 def train_piece(piece: Piece, cores: Cores, stop: Any, send: Callable[[Message], None]) -> Ended:
+    uses_torch = piece.device != "cpu" or piece.runs[0].settings.uses_torch
     try:
-        with on_first_compile(lambda: send(Compiling())):
+        with repeatable_numerics(uses_torch), on_first_compile(lambda: send(Compiling())):
             population = Population([run.settings for run in piece.runs], piece.device, cores)
             with contextlib.closing(population):
-                train(population, Recorder(piece.runs, population, stop, send))
+                Loop(piece.runs, population, stop, send).train()
     except UsageError as error:
         return Ended(str(error), stops_everything=isinstance(error, StorageError))
-    except torch.AcceleratorError as error:  # which leaves the GPU unusable to this process
-        return Ended(f"The GPU failed: {str(error).splitlines()[0]}.", stops_everything=True)
     except Exception as error:
         headline = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if uses_torch and isinstance(error, sys.modules["torch"].AcceleratorError):
+            # That leaves the GPU unusable to this process.
+            return Ended(f"The GPU failed: {headline}.", stops_everything=True)
         hints = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
         if isinstance(error, NumbaError):
             hints.append(

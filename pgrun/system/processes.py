@@ -7,12 +7,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
-
-import numpy as np
-import torch
 
 from pgrun.system.signals import STOP_SIGNALS
 
@@ -56,7 +53,7 @@ def _main(serve: Callable[..., None], pipe: Connection, *arguments: Any) -> None
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to an environment's programs
     threading.Thread(target=_follow_parent, daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError), torch_as_pgrun_needs():
+    with contextlib.suppress(EOFError, ConnectionError):
         serve(pipe, *arguments)
 
 
@@ -75,24 +72,10 @@ def usable_cores(wanted: int | None, fresh_process: bool) -> Cores:
     """
     if sys.platform == "linux":
         count = wanted or len(os.sched_getaffinity(0))
-        can_fork = fresh_process or not torch.cuda.is_available()
+        torch = sys.modules.get("torch")
+        can_fork = fresh_process or not (torch and torch.cuda.is_available())
         return Cores(
             count, "fork" if can_fork and not multiprocessing.current_process().daemon else None
         )
     else:
         return Cores(wanted or os.cpu_count() or 1, "spawn" if fresh_process else None)
-
-
-@contextlib.contextmanager
-def torch_as_pgrun_needs() -> Iterator[None]:
-    """One thread, since more would make sums depend on the core count; float32; gradients on."""
-    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
-    torch.set_num_threads(1)
-    torch.set_default_dtype(torch.float32)
-    try:
-        # A run that has failed goes on computing NaNs in its row, which NumPy would warn about.
-        with torch.enable_grad(), np.errstate(all="ignore"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_default_dtype(dtype)

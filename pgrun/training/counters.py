@@ -1,73 +1,69 @@
 """How far each run of a population has come."""
 
-import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
 
 from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Settings
-from pgrun.kernels.link import cpu_kernel
+from pgrun.kernels.each import Layout, PerEpisode, PerRun, each_run
 from pgrun.rollout.batch import Batch
 from pgrun.state import State
 
+COUNTERS = np.dtype([
+    *((kind, "i8") for kind in BUDGETS),
+    *((f"max_{kind}", "f8") for kind in BUDGETS),
+    ("stop_at", "f8"),
+    ("recent", "f8", RECENT_EPISODES),  # the latest returns, with episode n at (n − 1) mod 100
+    ("recent_return", "f8"),  # their mean
+    ("budget_used", "f8"),  # from 0 to 1
+    ("done", "?"),
+], align=True)  # fmt: skip
+
+
+@each_run
+def _count(
+    lengths: PerEpisode[np.ndarray], returns: PerEpisode[np.ndarray], own: PerRun[Any]
+) -> None:
+    for index in range(len(lengths)):
+        if lengths[index]:
+            own.recent[own.episodes % RECENT_EPISODES] = returns[index]
+            own.episodes += 1
+            own.steps += lengths[index]
+            own.updates += index == 0
+    total = 0.0
+    for index in range(RECENT_EPISODES):
+        total += own.recent[index]
+    own.recent_return = total / min(max(own.episodes, 1), RECENT_EPISODES)
+    own.budget_used = max(
+        own.episodes / own.max_episodes, own.steps / own.max_steps, own.updates / own.max_updates
+    )
+    at_goal = own.episodes >= RECENT_EPISODES and own.recent_return >= own.stop_at
+    own.done = own.budget_used >= 1 or at_goal
+
 
 class Counters:
-    """Every public array is [runs], and changes in place."""
+    """`table` has a record of COUNTERS for each run. The other arrays are views of its fields."""
 
     def __init__(self, runs: Sequence[Settings]) -> None:
-        self.counts = np.zeros((len(BUDGETS), len(runs)), np.int64)
-        self.episodes, self.steps, self.updates = self.counts
-        self._recent = np.zeros((len(runs), RECENT_EPISODES))
-        self.recent_return, self.budget_used = np.zeros((2, len(runs)))
-        self.done = np.zeros(len(runs), bool)
-        budgets = [[getattr(run, kind) or np.inf for run in runs] for kind in BUDGETS]
-        goals = [np.inf if run.stop_at is None else run.stop_at for run in runs]
-        self._count = functools.partial(
-            _count, np.array(budgets, float), np.array(goals), self.counts, self._recent,
-            self.recent_return, self.budget_used, self.done,
-        )  # fmt: skip
+        self.table = table = np.zeros(len(runs), COUNTERS)
+        for kind in BUDGETS:
+            table[f"max_{kind}"] = [getattr(run, kind) or math.inf for run in runs]
+        table["stop_at"] = [math.inf if run.stop_at is None else run.stop_at for run in runs]
+        self.episodes, self.steps, self.updates = (table[kind] for kind in BUDGETS)
+        self.recent_return, self.budget_used = table["recent_return"], table["budget_used"]
+        self.done = table["done"]
 
     def add(self, batch: Batch) -> None:
-        self._count(batch.run, batch.lengths, batch.episode_returns)
+        _count(batch.layout, batch.lengths, batch.episode_returns, self.table)
 
     def state(self) -> State:
-        return {"counts": torch.from_numpy(self.counts.T), "recent": torch.from_numpy(self._recent)}
+        counts = np.stack([self.episodes, self.steps, self.updates], axis=1)
+        return {"counts": counts, "recent": self.table["recent"]}
 
     def load_state(self, state: State) -> None:
-        self.counts[:], self._recent[:] = state["counts"].numpy().T, state["recent"].numpy()
-        self._count(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
-
-
-@cpu_kernel
-def _count(
-    budgets: np.ndarray,
-    goals: np.ndarray,
-    counts: np.ndarray,
-    recent: np.ndarray,
-    recent_return: np.ndarray,
-    budget_used: np.ndarray,
-    done: np.ndarray,
-    owners: np.ndarray,
-    lengths: np.ndarray,
-    returns: np.ndarray,
-) -> None:
-    episodes, steps, updates = counts[0], counts[1], counts[2]
-    for index, run in enumerate(owners):
-        recent[run, episodes[run] % RECENT_EPISODES] = returns[index]
-        episodes[run] += 1
-        steps[run] += lengths[index]
-        updates[run] += index == 0 or run != owners[index - 1]
-    for run in range(len(done)):
-        total, used = 0.0, 0.0
-        for value in recent[run]:
-            total += value
-        for kind in range(len(counts)):
-            used = max(used, counts[kind, run] / budgets[kind, run])
-        recent_return[run], budget_used[run] = (
-            total / min(max(episodes[run], 1), RECENT_EPISODES),
-            used,
-        )
-        done[run] = used >= 1 or (
-            episodes[run] >= RECENT_EPISODES and recent_return[run] >= goals[run]
-        )
+        self.episodes[:], self.steps[:], self.updates[:] = state["counts"].T
+        self.table["recent"] = state["recent"]
+        nothing = Layout.no_steps(len(self.table))
+        _count(nothing, nothing.lengths, np.zeros(len(self.table)), self.table)

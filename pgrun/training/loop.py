@@ -1,53 +1,118 @@
-"""The training loop: collect episodes, weigh each step, take the gradient, step, record."""
+"""The training loop: collect episodes, weigh each step, take the gradient, update, record."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from pgrun.estimator.gradient import describe
-from pgrun.rollout.batch import Batch
 from pgrun.rollout.faults import find_faults
+from pgrun.store.checkpoint import merge_rows, read_checkpoint
+from pgrun.store.run import Run
 from pgrun.training.population import Population
 from pgrun.training.recorder import Recorder
 from pgrun.updates.optimisers import norms
 
-
-def train(population: Population, recorder: Recorder) -> None:
-    policy, estimator, tally = population.policy, population.estimator, population.tally
-    while recorder.continues():
-        with recorder.saving_on_error():  # the policy and the counters are still as they were
-            raw = population.collect(recorder.active)
-            episodes = policy.as_seen(raw)
-            weighing = estimator.weigh(episodes)
-            estimate = estimator.differentiate(policy, episodes, weighing.weights)
-            lengths = norms(estimate.gradient)
-            recorder.fail(find_faults(raw, lengths, tally.episodes))
-            fit = estimator.fit(episodes, weighing.returns)
-
-        rates = population.learning_rates()
-        tally.add(raw)
-        recorder.consider_best(raw)
-        if population.settings.update == "batch":
-            population.descend(estimate.gradient, rates)
-        else:
-            _step_through_time(population, episodes, weighing.weights, rates)
-        policy.update_normaliser(raw)
-
-        metrics = (
-            fit | describe(episodes, weighing, estimate) | {"gradient_norm": lengths, "lr": rates}
-        )
-        recorder.record(raw, metrics)
-        if population.settings.eval_every:
-            with recorder.saving_on_error():
-                recorder.record_evaluation(population.evaluate_where_due(raw))
+_FLUSH_SECONDS, _PROGRESS_SECONDS = 2.0, 0.1
+_EVALUATION = "eval/return"
 
 
-def _step_through_time(
-    population: Population, episodes: Batch, weights: Tensor, rates: np.ndarray
-) -> None:
-    """`update=per_step`: w stays fixed, and each t is scored by the parameters as they then stand."""
-    for t in range(episodes.by_episode.longest):
-        now, steps = episodes.at_time(t)
-        estimate = population.estimator.differentiate(
-            population.policy, now, weights[steps], just_acted=False
-        )
-        population.descend(estimate.gradient, rates * now.by_run.lengths)
+class Progress(NamedTuple):
+    """[runs] arrays."""
+
+    share_done: np.ndarray
+    episodes: np.ndarray
+    steps: np.ndarray
+    recent_return: np.ndarray
+
+
+class Loop:
+    """Continues each run from its checkpoint, if it has one. `stop.value` asks it to stop early."""
+
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        population: Population,
+        stop: Any,
+        report: Callable[[Progress], None],
+    ) -> None:
+        saved = [read_checkpoint(run.path) if run.has_checkpoint else None for run in runs]
+        if any(saved):
+            population.load_state(merge_rows(population.state(), runs, saved))
+        self._population, self._recorder = population, Recorder(runs, population, saved)
+        self._stop, self._report = stop, report
+        self._saved_at, self._reported_at = time.perf_counter(), -np.inf
+        # A flush opens every run's files, so a huge population does it less often.
+        self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
+
+    def train(self) -> None:
+        while self._continues():
+            self._update()
+
+    def _update(self) -> None:
+        population, recorder = self._population, self._recorder
+        policy, estimator, counters = population.policy, population.estimator, population.counters
+        with self._saving_on_error():  # the policy and the counters are still as they were
+            raw = population.collect()
+            batch = policy.as_seen(raw)
+            estimate = estimator.estimate(batch)
+            objective = estimator.objective(policy, batch, estimate.weights)
+            gradient = objective.gradient(batch.outputs)
+            gradient_norms = norms(gradient, objective.layout)
+            for run, message in find_faults(raw, gradient_norms, counters.episodes).items():
+                self._save(np.array([run]), "failed", message)
+            fit = estimator.fit(batch, estimate.returns)
+
+        rates, evaluates = population.learning_rates(), population.settings.eval_every
+        counters.add(batch)
+        recorder.snapshots.consider_best(batch)
+        others = {f"train/{name}": values for name, values in fit.items()}
+        if evaluates:
+            others[_EVALUATION] = np.full(len(rates), np.nan)
+        recorder.metrics.add(batch, estimate, objective.terms, gradient_norms, rates, others)
+
+        population.update_rule(objective, gradient, population.optimiser, rates)
+        policy.normaliser.update(raw.observations, objective.layout)
+        if evaluates:
+            with self._saving_on_error():
+                recorder.metrics.set_latest(_EVALUATION, population.evaluate_where_due(batch))
+
+    def _continues(self) -> bool:
+        """Between updates: end the runs that are done, and write whatever is due."""
+        population, recorder, now = self._population, self._recorder, time.perf_counter()
+        active, counters, stops = population.active, population.counters, self._stop.value
+        recorder.snapshots.keep_periodic(active)
+        self._save((active & counters.done).nonzero()[0], "finished")
+        if stops:
+            self._save(np.flatnonzero(active), "interrupted")
+        elif now - self._saved_at >= population.settings.checkpoint_seconds:
+            self._save(np.flatnonzero(active), "running")
+            recorder.flush()
+            self._saved_at = time.perf_counter()
+
+        going = bool(np.count_nonzero(active))
+        if (
+            not going
+            or recorder.metrics.is_full
+            or now - recorder.flushed_at >= self._flush_seconds
+        ):
+            recorder.flush()
+        if not going or now - self._reported_at >= _PROGRESS_SECONDS:
+            self._reported_at = now
+            share = np.where(active | stops, counters.budget_used.clip(max=1), 1.0)
+            self._report(Progress(share, counters.episodes, counters.steps, counters.recent_return))
+        return going
+
+    def _save(self, rows: np.ndarray, status: str, error: str | None = None) -> None:
+        if len(rows):
+            self._population.active[self._recorder.save(rows, status, error)] = False
+
+    @contextlib.contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._save(np.flatnonzero(self._population.active), "running")
+            self._recorder.flush()
+            raise

@@ -5,11 +5,36 @@ from typing import Any
 import numpy as np
 
 from pgrun.config.schema import RECENT_EPISODES
+from pgrun.kernels.each import PerEpisode, PerRun, each_run
 from pgrun.policy.policy import Policy
+from pgrun.rollout.batch import Batch
 from pgrun.store.checkpoint import Checkpoint, Kept, rows_of
 from pgrun.training.counters import Counters
 
 _PERIODS = 10
+# `episodes` is negative while a run has found no new best since it was loaded.
+_BEST = np.dtype([("episodes", "i8"), ("recent_return", "f8"), ("score_to_beat", "f8")])
+
+
+@each_run
+def _keep_if_best(
+    returns: PerEpisode[np.ndarray],
+    counters: PerRun[Any],
+    best: PerRun[Any],
+    parameters: PerRun[np.ndarray],
+    best_parameters: PerRun[np.ndarray],
+    moments: PerRun[np.ndarray],
+    best_moments: PerRun[np.ndarray],
+) -> None:
+    if counters.recent_return < best.score_to_beat:
+        return
+    best.episodes, best.recent_return = counters.episodes - len(returns), counters.recent_return
+    if counters.episodes >= RECENT_EPISODES:  # a lucky first few must not set the mark
+        best.score_to_beat = counters.recent_return
+    for index in range(len(parameters)):
+        best_parameters[index] = parameters[index]
+    for index in range(len(moments)):
+        best_moments[index] = moments[index]
 
 
 def _mark_after(budget_used: np.ndarray) -> np.ndarray:
@@ -17,56 +42,45 @@ def _mark_after(budget_used: np.ndarray) -> np.ndarray:
 
 
 class Snapshots:
-    def __init__(self, policy: Policy, tally: Counters, saved: list[Checkpoint | None]) -> None:
-        self._policy, self._tally = policy, tally
+    def __init__(self, policy: Policy, counters: Counters, saved: list[Checkpoint | None]) -> None:
+        self._policy, self._counters = policy, counters
         self._kept = [dict(checkpoint.kept) if checkpoint else {} for checkpoint in saved]
-        self._next_mark = _mark_after(tally.budget_used)
+        self._next_mark = _mark_after(counters.budget_used)
         self._keep(np.flatnonzero([checkpoint is None for checkpoint in saved]))
 
-        # The best changes at nearly every update, so it stays in the policy's own layout until asked
-        # for. A run whose `_best_episodes` is negative has found none since it was loaded.
-        self._best = [tensor.clone() for tensor in policy.changing_tensors()]
-        self._copies: list[Any] = [
-            (best.numpy(), now.numpy()) if now.is_cpu else (best, now)  # NumPy indexes faster
-            for best, now in zip(self._best, policy.changing_tensors(), strict=True)
-        ]
-        self._best_episodes = np.full(len(saved), -1)
-        self._best_recent = np.zeros(len(saved))
-        self._to_beat = np.array([c.score_to_beat if c else -np.inf for c in saved])
+        # The best changes at nearly every update, so it stays in the policy's own layout.
+        self._best = np.array([(-1, 0, c.score_to_beat if c else -np.inf) for c in saved], _BEST)
+        self._moments = policy.normaliser.moments.reshape(len(saved), -1)
+        self._best_parameters = np.zeros_like(policy.network.parameters)
+        self._best_moments = np.zeros_like(self._moments)
 
     def _keep(self, rows: np.ndarray) -> None:
+        counters = self._counters
         for row, tensors in zip(rows, rows_of(self._policy.state(), rows), strict=True):
-            episodes, recent = int(self._tally.episodes[row]), float(self._tally.recent_return[row])
+            episodes, recent = int(counters.episodes[row]), float(counters.recent_return[row])
             self._kept[row][str(episodes)] = Kept(episodes, recent if episodes else None, tensors)
 
     def keep_periodic(self, active: np.ndarray) -> None:
-        if (due := self._tally.budget_used >= self._next_mark).any():
+        if np.count_nonzero(due := self._counters.budget_used >= self._next_mark):
             self._keep(np.flatnonzero(due & active))
-            self._next_mark = _mark_after(self._tally.budget_used)
+            self._next_mark = _mark_after(self._counters.budget_used)
 
-    def consider_best(self, active: np.ndarray, batch_sizes: np.ndarray) -> None:
+    def consider_best(self, batch: Batch) -> None:
         """Call before the update: the best is the policy that played when the recent return peaked."""
-        tally = self._tally
-        (rows,) = (active & (tally.recent_return >= self._to_beat)).nonzero()
-        if not len(rows):
-            return
-        for best, now in self._copies:
-            best[rows] = now[rows]
-        episodes, recent = tally.episodes[rows], tally.recent_return[rows]
-        self._best_episodes[rows], self._best_recent[rows] = episodes - batch_sizes[rows], recent
-        # A lucky first few episodes must not set the mark.
-        self._to_beat[rows] = np.where(episodes >= RECENT_EPISODES, recent, -np.inf)
+        _keep_if_best(
+            batch.layout, batch.episode_returns, self._counters.table, self._best,
+            self._policy.network.parameters, self._best_parameters, self._moments, self._best_moments,
+        )  # fmt: skip
 
     def of(self, rows: np.ndarray) -> list[tuple[dict[str, Kept], float]]:
         """Each run's kept policies by name, and the score that a new best must reach."""
+        state = self._policy.state()
+        state["network/parameters"] = self._best_parameters.take(self._policy.network.columns, 1)
+        if self._moments.size:
+            state["normaliser/moments"] = self._best_moments.reshape(len(self._best), 3, -1)
         results = []
-        for row, tensors in zip(
-            rows, rows_of(self._policy.state_of(self._best), rows), strict=True
-        ):
-            kept = dict(self._kept[row])
-            if self._best_episodes[row] >= 0:
-                kept["best"] = Kept(
-                    int(self._best_episodes[row]), float(self._best_recent[row]), tensors
-                )
-            results.append((kept, float(self._to_beat[row])))
+        for row, tensors in zip(rows, rows_of(state, rows), strict=True):
+            episodes, recent_return, score_to_beat = self._best[row].tolist()
+            best = {"best": Kept(episodes, recent_return, tensors)} if episodes >= 0 else {}
+            results.append((self._kept[row] | best, score_to_beat))
         return results

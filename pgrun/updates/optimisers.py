@@ -1,138 +1,98 @@
-"""Adam and SGD for a whole population, with a learning rate and a step count for each run.
-
-torch's optimisers keep one of each for a whole tensor, and their fused kernels round an element
-differently by its position. Here `adam` is plain arithmetic: torch runs it on a GPU's tensors, and
-Numba on each of the CPU's numbers, in one pass instead of ten.
-"""
+"""Adam and SGD, with gradient clipping. Each run has its own rate and its own count of steps."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, sqrt
 
-from pgrun.kernels.link import cpu_kernel, inlined
+from pgrun.kernels.each import Layout, PerRun, each_run
 from pgrun.kernels.matmul import dot_rows
-from pgrun.policy.parameters import Parameters
+from pgrun.kernels.simd import Matrix, aligned_zeros
+from pgrun.policy.network import Network
 from pgrun.state import State
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 
 
-def _column(per_run: np.ndarray, like: Tensor) -> Tensor:
-    return torch.as_tensor(per_run.astype(np.float32)[..., None], device=like.device)
+class OptimiserArrays(NamedTuple):
+    parameters: PerRun[np.ndarray]
+    max_norm: PerRun[np.ndarray]  # 0 for no clipping
+    # Adam's. They are empty for SGD.
+    first_moment: PerRun[np.ndarray]
+    second_moment: PerRun[np.ndarray]
+    beta_powers: PerRun[np.ndarray]  # β₁ and β₂, raised to the number of steps
 
 
-class Sgd:
-    def __init__(self, parameters: Parameters) -> None:
-        self.parameters = parameters
-
-    def step(self, gradient: Tensor, rates: np.ndarray) -> None:
-        """Descend `gradient` [runs, size]. A run whose rate is 0 is left exactly as it was."""
-        self.parameters.values.sub_(gradient * _column(rates, gradient))
-
-    def state(self) -> State:
-        return {}
-
-    def load_state(self, state: State) -> None:
-        pass
+def norm(gradient: np.ndarray) -> float:
+    row = Matrix(gradient, 0, 0, 1)
+    return math.sqrt(dot_rows(row, 0, row, 0, len(gradient)))
 
 
-@inlined
-def adam(value: Any, first: Any, second: Any, gradient: Any, factors: Any) -> tuple[Any, Any, Any]:
-    """The new value and moments (Kingma and Ba, 2015), with the bias corrections in `factors`."""
-    rest1, rest2, size, epsilon = factors
-    first = first + rest1 * (gradient - first)
-    second = second + rest2 * (gradient * gradient - second)
-    return value - size * first / (sqrt(second) + epsilon), first, second
+def ascend(arrays: OptimiserArrays, gradient: PerRun[np.ndarray], rate: PerRun[float]) -> None:
+    """One step up the gradient g. SGD is θ += α g. Adam (Kingma and Ba, 2015) is
+
+    m += (1 − β₁)(g − m)    v += (1 − β₂)(g² − v)    θ += α m̂ / (√v̂ + ε)
+
+    where m̂ = m / (1 − β₁ⁿ) and v̂ = v / (1 − β₂ⁿ) at the nth step.
+    """
+    theta, m, v = arrays.parameters, arrays.first_moment, arrays.second_moment
+    clip = np.float32(min(arrays.max_norm / norm(gradient), 1) if arrays.max_norm else 1)
+    if not len(m):
+        for i in range(len(theta)):
+            theta[i] += np.float32(rate) * (clip * gradient[i])
+        return
+    powers = arrays.beta_powers
+    powers[0], powers[1] = powers[0] * BETA_1, powers[1] * BETA_2
+    root = math.sqrt(1 - powers[1])  # the corrections, moved out of the loop
+    size, epsilon = np.float32(rate * root / (1 - powers[0])), np.float32(EPSILON * root)
+    for i in range(len(theta)):
+        g = clip * gradient[i]
+        m[i] += np.float32(1 - BETA_1) * (g - m[i])
+        v[i] += np.float32(1 - BETA_2) * (g * g - v[i])
+        theta[i] += size * m[i] / (np.sqrt(v[i]) + epsilon)
 
 
-@cpu_kernel
-def _advance(powers: np.ndarray, rates: np.ndarray, factors: np.ndarray) -> None:
-    """Count a step for each moving run, and work out its factors."""
-    for run in range(len(rates)):
-        factors[0, run], factors[1, run], factors[2, run], factors[3, run] = 0, 0, 0, 1
-        if rates[run] != 0:
-            for moment in range(2):
-                powers[run, moment] *= _BETAS[moment]
-                factors[moment, run] = 1 - _BETAS[moment]
-            root = math.sqrt(1 - powers[run, 1])
-            factors[2, run] = rates[run] * root / (1 - powers[run, 0])
-            factors[3, run] = _EPSILON * root
+_ascend = each_run(ascend)
 
 
-def _adam_rows(
-    values: np.ndarray, moments: np.ndarray, gradient: np.ndarray, factors: np.ndarray
-) -> None:
-    for run in range(len(values)):
-        if factors[2, run] != 0:
-            own = factors[0, run], factors[1, run], factors[2, run], factors[3, run]
-            value, first, second, slope = (
-                values[run],
-                moments[0, run],
-                moments[1, run],
-                gradient[run],
-            )
-            for i in range(len(value)):
-                value[i], first[i], second[i] = adam(value[i], first[i], second[i], slope[i], own)
+@each_run
+def _norms(gradient: PerRun[np.ndarray], result: PerRun[np.ndarray]) -> None:
+    result[0] = norm(gradient)
 
 
-_adam_kernel = cpu_kernel(_adam_rows, sqrt=math.sqrt)
+def norms(gradient: np.ndarray, layout: Layout) -> np.ndarray:
+    """[runs]: each run's Euclidean norm."""
+    return _norms(layout, gradient, np.zeros((len(gradient), 1))).reshape(-1)
 
 
-class Adam(Sgd):
-    def __init__(self, parameters: Parameters) -> None:
-        super().__init__(parameters)
-        values = parameters.values
-        self._moments = values.new_zeros(2, *values.shape)
-        self._beta_powers = np.ones((len(values), 2))
-        self._factors = np.empty((4, len(values)), np.float32)
-        self._on_host = (values.numpy(), self._moments.numpy()) if values.is_cpu else None
+class Optimiser:
+    def __init__(self, kind: str, network: Network, max_norms: np.ndarray | None = None) -> None:
+        self._is_adam, self._columns = kind == "adam", network.columns
+        runs, size = network.parameters.shape
+        self.arrays = OptimiserArrays(
+            network.parameters,
+            np.zeros(runs) if max_norms is None else max_norms,
+            aligned_zeros(runs, size * self._is_adam),
+            aligned_zeros(runs, size * self._is_adam),
+            np.ones((runs, 2)),
+        )
 
-    def step(self, gradient: Tensor, rates: np.ndarray) -> None:
-        _advance(self._beta_powers, rates, self._factors)
-        if self._on_host:
-            _adam_kernel(*self._on_host, gradient.numpy(), self._factors)
-            return
-        tensors = self.parameters.values, self._moments[0], self._moments[1]
-        for tensor, new in zip(
-            tensors, adam(*tensors, gradient, _column(self._factors, gradient)), strict=True
-        ):
-            tensor.copy_(new)
+    def ascend(self, gradient: np.ndarray, layout: Layout, rates: np.ndarray) -> None:
+        """Only the runs that have episodes in `layout` move."""
+        _ascend(layout, self.arrays, gradient, rates)
 
     def state(self) -> State:
+        """As torch keeps it, for the loss's gradient −g."""
+        if not self._is_adam:
+            return {}
         return {
-            "first_moment": self.parameters.compact(self._moments[0]),
-            "second_moment": self.parameters.compact(self._moments[1]),
-            "beta_powers": torch.from_numpy(self._beta_powers),
+            "first_moment": -self.arrays.first_moment.take(self._columns, 1),
+            "second_moment": self.arrays.second_moment.take(self._columns, 1),
+            "beta_powers": self.arrays.beta_powers,
         }
 
     def load_state(self, state: State) -> None:
-        self.parameters.expand(state["first_moment"], into=self._moments[0])
-        self.parameters.expand(state["second_moment"], into=self._moments[1])
-        self._beta_powers[:] = state["beta_powers"].numpy()
-
-
-OPTIMISERS = {"adam": Adam, "sgd": Sgd}
-
-
-@cpu_kernel
-def _row_norms(flat: np.ndarray, width: int, out: np.ndarray) -> None:
-    rows = (flat, 0, width, 1)
-    for row in range(len(out)):
-        out[row] = math.sqrt(dot_rows(rows, row, rows, row, width))
-
-
-def norms(gradient: Tensor) -> np.ndarray:
-    """[runs]: each run's Euclidean norm."""
-    if not gradient.is_cpu:
-        return torch.linalg.vector_norm(gradient, dim=1).double().cpu().numpy()
-    rows = gradient.numpy()
-    _row_norms(rows.ravel(), rows.shape[1], out := np.empty(len(rows)))
-    return out
-
-
-def clipped(gradient: Tensor, limits: np.ndarray) -> Tensor:
-    """Shorten each run's gradient to at most its limit."""
-    return gradient * _column(limits / np.maximum(norms(gradient), limits), gradient)
+        if self._is_adam:
+            self.arrays.first_moment[:, self._columns] = -state["first_moment"]
+            self.arrays.second_moment[:, self._columns] = state["second_moment"]
+            self.arrays.beta_powers[:] = state["beta_powers"]

@@ -4,7 +4,6 @@ from pgrun.estimator.baselines.base import Baseline, Context
 from pgrun.estimator.baselines.batch_mean import BatchMean, LeaveOneOut
 from pgrun.estimator.baselines.linear import Linear
 from pgrun.estimator.baselines.running import Running
-from pgrun.estimator.baselines.user import UserBaseline
 from pgrun.estimator.baselines.value import Value
 
 BASELINES: dict[str, type[Baseline]] = {
@@ -19,4 +18,8 @@ BASELINES: dict[str, type[Baseline]] = {
 
 def make_baseline(context: Context) -> Baseline:
     choice = context.runs[0].baseline
-    return (UserBaseline if choice.target else BASELINES[choice.name])(context)
+    if choice.target:
+        from pgrun.estimator.baselines.user import UserBaseline  # which needs torch
+
+        return UserBaseline(context)
+    return BASELINES[choice.name](context)

@@ -1,51 +1,41 @@
 """The baseline's interface, which on its own is `baseline=none`."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from pgrun.config.schema import Settings
 from pgrun.estimator.returns import reward_to_go
-from pgrun.kernels.threads import Threads
+from pgrun.policy.policy import Backend
 from pgrun.rollout.batch import Batch
 from pgrun.state import Composite
 
 Metrics = dict[str, np.ndarray]  # each [runs]
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     runs: Sequence[Settings]
     observation_size: int
     episode_limit: int
-    device: torch.device
-    threads: Threads
+    backend: Backend
 
 
 class Baseline(Composite):
-    """b = 0. One instance serves every run of a population; tensors are [steps]."""
+    """b = 0. One instance serves every run of a population; G and b are float32 [steps]."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.parts = context, {}
 
-    def estimate(self, episodes: Batch, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
+    def estimate(self, batch: Batch, gamma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """G and b."""
-        returns = reward_to_go(episodes, gamma)
-        return returns, self.predict(episodes, returns)
+        returns = reward_to_go(batch.layout, batch.rewards, gamma)
+        return returns, self.predict(batch, returns)
 
-    def predict(self, episodes: Batch, returns: Tensor) -> Tensor:
+    def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         """b. To add no bias, b[i,t] must not depend on episode i's actions from t on."""
-        return torch.zeros_like(returns)
+        return np.zeros(len(returns), np.float32)
 
-    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
+    def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         """Learn from a batch, once its gradient has been taken."""
         return {}
-
-
-def sum_at_each_time(episodes: Batch, values: Tensor, width: int) -> Tensor:
-    """[runs, width]: Σ_i values[i,t], over the episodes that last until t."""
-    sums = values.new_zeros(episodes.num_runs * width, dtype=torch.float64)
-    return sums.index_add_(0, episodes.run_and_time(width), values.double()).view(-1, width)

@@ -1,10 +1,15 @@
-"""Ridge regression on features of the observation and the time (after Duan et al., 2016)."""
+"""Ridge regression on features of the observation and the time (after Duan et al., 2016).
+
+b = θ·φ, with θ = (ΦᵀΦ + ridge)⁻¹ ΦᵀG over earlier batches, and 0 at first.
+"""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
+from pgrun.kernels.each import PerRun, PerStep, each_run
+from pgrun.kernels.link import inlined
+from pgrun.kernels.matmul import dot_rows
+from pgrun.kernels.simd import LANES, Matrix
 from pgrun.rollout.batch import Batch
 from pgrun.state import State
 
@@ -12,42 +17,71 @@ from pgrun.state import State
 DECAY = 0.8
 # Relative to each feature's own mean square, so the fit does not depend on the features' units.
 RIDGE = 1e-4
+# Steps whose products are summed in float32, before they join the rest in float64.
+_BLOCK = 256
+
+
+@inlined
+def _features(observation: np.ndarray, t: int, phi: np.ndarray) -> None:
+    """φ = (s, s², τ, τ², τ³, 1), with τ = t / 100."""
+    size, tau = len(observation), t / 100
+    for i in range(size):
+        phi[i], phi[size + i] = observation[i], observation[i] * observation[i]
+    phi[2 * size], phi[2 * size + 1], phi[2 * size + 2] = tau, tau * tau, tau * tau * tau
+    phi[2 * size + 3] = 1
+
+
+@each_run
+def linear_value(
+    observations: PerStep, t: PerStep, theta: PerRun[np.ndarray], phi: np.ndarray, out: PerStep
+) -> None:
+    for step in range(len(t)):
+        _features(observations[step], t[step], phi)
+        total = 0.0
+        for i in range(len(theta)):
+            total += theta[i] * phi[i]
+        out[step] = total
+
+
+@each_run
+def add_batch(
+    observations: PerStep,
+    t: PerStep,
+    returns: PerStep,
+    table: np.ndarray,
+    products: PerRun[np.ndarray],
+) -> None:
+    """products ← 0.8 products + Φᵀ[Φ G]. `table` is room for a block of [Φ G]ᵀ."""
+    rows = Matrix(table.reshape(-1), 0, _BLOCK, 1)
+    for start in range(0, len(t), _BLOCK):
+        steps = min(_BLOCK, len(t) - start)
+        for step in range(steps):
+            _features(observations[start + step], t[start + step], table[:, step])
+            table[-1, step] = returns[start + step]
+        padded = steps + -steps % LANES
+        for i in range(len(table)):
+            for step in range(steps, padded):
+                table[i, step] = 0
+        for i in range(len(products)):
+            for j in range(len(table)):
+                products[i, j] *= DECAY if start == 0 else 1
+                products[i, j] += dot_rows(rows, i, rows, j, padded)
 
 
 class Linear(Baseline):
-    """b = θ·φ, with φ = (s, s², τ, τ², τ³, 1) and τ = t / 100.
-
-    θ = (ΦᵀΦ + ridge)⁻¹ ΦᵀG over earlier batches, and 0 at first.
-    """
-
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         runs, features = len(context.runs), 2 * context.observation_size + 4
-        # ΦᵀΦ, with ΦᵀG as one more column.
         self._products = np.zeros((runs, features, features + 1))
-        self._theta = np.zeros((runs, features), np.float32)
-        self._latest: tuple[Batch, Tensor] | None = None
+        self._theta = np.zeros((runs, features))
+        self._table = np.zeros((features + 1, _BLOCK), np.float32)
 
-    def _table(self, episodes: Batch, returns: Tensor) -> Tensor:
-        """[features + 1, steps]: φ, then G."""
-        if not (self._latest and self._latest[0] is episodes):
-            seen, time = episodes.observations.T, episodes.t / 100
-            table = returns.new_empty(self._products.shape[2], len(returns))
-            size = len(seen)
-            table[:size] = seen
-            torch.mul(table[:size], table[:size], out=table[size : 2 * size])
-            torch.stack([time, time * time, time * time * time], out=table[-5:-2])
-            table[-2], table[-1] = 1, returns
-            self._latest = episodes, table
-        return self._latest[1]
+    def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
+        phi = np.empty(self._theta.shape[1], np.float32)
+        return linear_value(batch.layout, batch.observations, batch.t, self._theta, phi)
 
-    def predict(self, episodes: Batch, returns: Tensor) -> Tensor:
-        theta = torch.as_tensor(self._theta, device=episodes.device)
-        return episodes.by_run.weighted_rows(self._table(episodes, returns)[:-1], theta)
-
-    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
-        products = episodes.by_run.gram(self._table(episodes, returns))
-        self._products = DECAY * self._products + products[:, :-1].cpu().numpy()
+    def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
+        add_batch(batch.layout, batch.observations, batch.t, returns, self._table, self._products)
         self._solve()
         return {}
 
@@ -56,11 +90,11 @@ class Linear(Baseline):
         products = np.where(np.isfinite(self._products), self._products, 0)
         gram, diagonal = products[:, :, :-1], np.arange(products.shape[1])
         gram[:, diagonal, diagonal] = gram[:, diagonal, diagonal] * (1 + RIDGE) + 1e-30
-        self._theta = np.linalg.solve(gram, products[:, :, -1:])[:, :, 0].astype(np.float32)
+        self._theta[:] = np.linalg.solve(gram, products[:, :, -1:])[:, :, 0]
 
     def state(self) -> State:
-        return {"products": torch.from_numpy(self._products)}
+        return {"products": self._products}
 
     def load_state(self, state: State) -> None:
-        self._products = state["products"].numpy().copy()
+        self._products[:] = state["products"]
         self._solve()

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pgrun.errors import UsageError
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
@@ -16,21 +15,25 @@ class UserBaseline(Baseline):
         super().__init__(context)
         (run,) = context.runs
         self._name = run.baseline.target
-        self._user = UserObject(run.baseline, run.seed, context.device, context.observation_size)
+        self._user = UserObject(
+            run.baseline, run.seed, context.backend.device, context.observation_size
+        )
         self.parts = {"user": self._user}
 
-    def predict(self, episodes: Batch, returns: Tensor) -> Tensor:
+    def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         with torch.no_grad():
-            values = torch.as_tensor(self._user.call("predict", steps_of(episodes)))
+            values = torch.as_tensor(self._user.call("predict", steps_of(batch, self._user.device)))
         if values.shape != returns.shape:
             raise UsageError(
                 f"{self._name}.predict must return one value for each step, shape "
-                f"{tuple(returns.shape)}, but it returned shape {tuple(values.shape)}."
+                f"{returns.shape}, but it returned shape {tuple(values.shape)}."
             )
-        return values.detach().to(returns)
+        return values.detach().float().cpu().numpy().copy()
 
-    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
-        has_fit = hasattr(self._user.instance, "fit")
-        metrics = (has_fit and self._user.call("fit", steps_of(episodes), returns.clone())) or {}
-        self._user.next_batch()
-        return {str(name): np.array([torch.as_tensor(v).item()]) for name, v in metrics.items()}
+    def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
+        user, metrics = self._user, None
+        if hasattr(user.instance, "fit"):
+            targets = torch.tensor(returns, device=user.device)
+            metrics = user.call("fit", steps_of(batch, user.device), targets)
+        user.next_batch()
+        return {str(k): np.array([torch.as_tensor(v).item()]) for k, v in (metrics or {}).items()}

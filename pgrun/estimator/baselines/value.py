@@ -1,23 +1,56 @@
 """A learned value function: the critic."""
 
+from typing import NamedTuple
+
 import numpy as np
-import torch
-from torch import Tensor
 
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
 from pgrun.estimator.returns import lambda_return, reward_to_go
+from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
+from pgrun.kernels.link import inlined
 from pgrun.kernels.randomness import CRITIC_WEIGHTS, derived_seed
-from pgrun.kernels.segments import Segments
-from pgrun.policy.mlp import Mlp
-from pgrun.policy.normaliser import RunningMoments
-from pgrun.policy.parameters import Parameters
-from pgrun.policy.steps_last import steps_last
+from pgrun.policy.network import Architecture
+from pgrun.policy.normaliser import Normaliser
 from pgrun.rollout.batch import Batch
-from pgrun.updates.optimisers import Adam
+from pgrun.state import State, under, within
+from pgrun.updates.objective import Objective
+from pgrun.updates.optimisers import Optimiser
+from pgrun.updates.per_step import step_through
+
+
+class ErrorTerms(NamedTuple):
+    returns: PerStep
+    shift: PerRun[np.ndarray]
+    scale: PerRun[np.ndarray]
+    is_mean: bool  # over the steps, rather than a sum
+
+
+@inlined
+def error_slopes(terms: ErrorTerms, step: int, outputs: np.ndarray, slopes: np.ndarray) -> None:
+    """The slope of −½ (standardised G − network)²."""
+    target = (terms.returns[step] - terms.shift[0]) * terms.scale[0]
+    slopes[0] = (target - outputs[0]) / (len(terms.returns) if terms.is_mean else 1)
+
+
+@each_run
+def _in_reward_units(
+    outputs: PerStep, shift: PerRun[np.ndarray], scale: PerRun[np.ndarray], out: PerStep
+) -> None:
+    for step in range(len(outputs)):
+        out[step] = shift[0] + outputs[step, 0] / scale[0]
+
+
+@each_run
+def _with_time(observations: PerStep, t: PerStep, limit: int, inputs: PerStep) -> None:
+    """The time goes from −1 to 1 over the longest episode."""
+    for step in range(len(t)):
+        for column in range(observations.shape[1]):
+            inputs[step, column] = observations[step, column]
+        inputs[step, -1] = t[step] / (limit / 2) - 1
 
 
 class Value(Baseline):
-    """b[i,t] = V(s[i,t], t), read before it is fitted to the batch.
+    """b[i,t] = V(s[i,t], t), read before it is fitted to that step.
 
     V = mean + deviation × network, with the mean and deviation of all its targets so far, so one
     learning rate suits any scale of reward. With bootstrapping the episode has no horizon, so V
@@ -26,73 +59,91 @@ class Value(Baseline):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        runs, critic = context.runs, context.runs[0].critic
-        self._bootstrap, self._gradient_steps = critic.bootstrap, critic.gradient_steps
+        runs, self._critic = context.runs, context.runs[0].critic
+        self._is_per_step = runs[0].update == "per_step"
+        self._sees_time = self._critic.time_input and not self._critic.bootstrap
         self._rates = np.array([run.critic.lr for run in runs])
         self._gae_lambda = np.array([run.critic.gae_lambda for run in runs])
+        self._is_monte_carlo = not self._critic.bootstrap and self._gae_lambda.min() == 1
 
-        inputs = context.observation_size + (not self._bootstrap)
-        self._mlp = Mlp([inputs, *critic.hidden, 1], "relu", context.threads)
-        seeds = [derived_seed(run.seed, CRITIC_WEIGHTS) for run in runs]
-        initial = np.array([self._mlp.initial(seed, output_scale=0.0) for seed in seeds])
-        self._parameters = Parameters(initial, self._mlp.columns, self._mlp.size, context.device)
-        self._optimiser = Adam(self._parameters)
-        self._targets = RunningMoments(len(runs), 1, context.device)
-        self.parts = {
-            "network": self._parameters,
-            "adam": self._optimiser,
-            "targets": self._targets,
-        }
-        self._latest: tuple[Batch, Tensor, Tensor] | None = None
+        sizes = [context.observation_size + self._sees_time, *self._critic.hidden, 1]
+        shape, seeds = Architecture(sizes, "relu"), [run.seed for run in runs]
+        initial = [shape.initial(derived_seed(seed, CRITIC_WEIGHTS), 0.0) for seed in seeds]
+        self._network = context.backend.mlp(shape, np.array(initial))
+        self._optimiser = Optimiser(self._critic.optimizer, self._network)
+        self._targets = Normaliser(len(runs), 1)
+        self._latest: tuple[Batch, np.ndarray, np.ndarray] | None = None
+        self._before_batch: State | None = None
 
-    def _inputs_and_outputs(self, episodes: Batch) -> tuple[Tensor, Tensor]:
-        if not (self._latest and self._latest[0] is episodes):
-            inputs = episodes.observations
-            if not self._bootstrap:
-                time = episodes.t / (self.context.episode_limit / 2) - 1
-                inputs = torch.cat([inputs, time[:, None]], dim=1)
-            self._latest = (
-                episodes,
-                inputs,
-                self._mlp(self._parameters.values, inputs, episodes.by_run),
-            )
+    def _inputs_and_outputs(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """`estimate` and `fit` both need these."""
+        if not (self._latest and self._latest[0] is batch):
+            inputs, limit = batch.observations, self.context.episode_limit
+            if self._sees_time:
+                room = np.empty((len(inputs), inputs.shape[1] + 1), np.float32)
+                inputs = _with_time(batch.layout, inputs, batch.t, limit, room)
+            self._latest = batch, inputs, self._network.forward(inputs, batch.layout)
         return self._latest[1:]
 
-    def _in_reward_units(self, outputs: Tensor, runs: Segments) -> Tensor:
-        shift, scale = self._units(runs)
-        return outputs[0, : len(shift)] / scale + shift
+    def _values(self, outputs: np.ndarray, layout: Layout) -> np.ndarray:
+        return _in_reward_units(layout, outputs, self._targets.shift, self._targets.scale)
 
-    def _units(self, runs: Segments) -> tuple[Tensor, Tensor]:
-        return runs.spread(self._targets.shift[:, 0]), runs.spread(self._targets.scale[:, 0])
+    def estimate(self, batch: Batch, gamma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        layout, (inputs, outputs) = batch.layout, self._inputs_and_outputs(batch)
+        values = self._values(outputs, layout)
+        if self._is_monte_carlo:
+            returns = reward_to_go(layout, batch.rewards, gamma)
+        else:
+            finals = self._final_values(batch)
+            returns = lambda_return(layout, batch.rewards, values, finals, gamma, self._gae_lambda)
+        return returns, self._step_through(inputs, layout, returns) if self._is_per_step else values
 
-    def estimate(self, episodes: Batch, gamma: np.ndarray) -> tuple[Tensor, Tensor]:
-        values = self._in_reward_units(self._inputs_and_outputs(episodes)[1], episodes.by_run)
-        if not self._bootstrap and self._gae_lambda.min() == 1:
-            return reward_to_go(episodes, gamma), values
-        finals = self._final_values(episodes)
-        return lambda_return(episodes, gamma, self._gae_lambda, values, finals), values
-
-    def _final_values(self, episodes: Batch) -> Tensor:
+    def _final_values(self, batch: Batch) -> np.ndarray:
         """[episodes]: V of the last observation if only the time limit ended the episode, else 0."""
-        if not self._bootstrap:
-            return episodes.rewards.new_zeros(len(episodes.lengths))
-        runs, device = episodes.episodes_by_run, episodes.device
-        finals = torch.as_tensor(episodes.final_observations, device=device)
-        values = self._in_reward_units(self._mlp(self._parameters.values, finals, runs), runs)
-        return values.masked_fill(torch.as_tensor(episodes.terminated, device=device), 0)
+        if not self._critic.bootstrap:
+            return np.zeros(len(batch.lengths), np.float32)
+        layout = Layout.of_runs(batch.counts)
+        values = self._values(self._network.forward(batch.final_observations, layout), layout)
+        return np.where(batch.terminated, 0, values)
 
-    def fit(self, episodes: Batch, returns: Tensor) -> Metrics:
-        """Adam steps on each run's mean of ½ (network − standardised G)²."""
-        runs, (inputs, outputs) = episodes.by_run, self._inputs_and_outputs(episodes)
-        self._latest = None
-        self._targets.update(returns[:, None], runs)
-        shift, scale = self._units(runs)
-        targets = (returns - shift) * scale
-        steps = runs.spread_from_host(runs.lengths)
-        for step in range(self._gradient_steps):
-            parameters = self._parameters.values.detach().requires_grad_()
-            outputs = self._mlp(parameters, inputs, runs, known=None if step else outputs)
-            errors = steps_last(((outputs.detach()[0, : len(steps)] - targets) / steps)[:, None])
-            (gradient,) = torch.autograd.grad((outputs * errors).sum(), parameters)
-            self._optimiser.step(gradient, self._rates)
+    def _objective(self, inputs: np.ndarray, layout: Layout, returns: np.ndarray) -> Objective:
+        if self._critic.normalize_returns:
+            self._targets.update(returns.reshape(-1, 1), layout)
+        terms = ErrorTerms(returns, self._targets.shift, self._targets.scale, not self._is_per_step)
+        return Objective(self._network, layout, inputs, error_slopes, terms)
+
+    def _step_through(self, inputs: np.ndarray, layout: Layout, returns: np.ndarray) -> np.ndarray:
+        """V at each t, as it stands after the steps for earlier t.
+
+        These steps do not depend on the policy's, so taking them first changes nothing.
+        """
+        self._before_batch = {name: value.copy() for name, value in self.state().items()}
+        shift, scale = self._targets.shift.copy(), self._targets.scale.copy()
+        objective, repeats = self._objective(inputs, layout, returns), self._critic.gradient_steps
+        steps = np.arange(len(inputs)).repeat(repeats)
+        objective = objective.select(steps, Layout(layout.lengths * repeats, layout.counts))
+        outputs = step_through(objective, self._optimiser, self._rates)[::repeats]
+        return _in_reward_units(layout, np.ascontiguousarray(outputs), shift, scale)
+
+    def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
+        inputs, outputs = self._inputs_and_outputs(batch)
+        self._latest = self._before_batch = None
+        if not self._is_per_step:
+            objective = self._objective(inputs, batch.layout, returns)
+            for step in range(self._critic.gradient_steps):
+                gradient = objective.gradient(objective.outputs() if step else outputs)
+                self._optimiser.ascend(gradient, batch.layout, self._rates)
         return {}
+
+    def state(self) -> State:
+        """Steps through a batch count only once `fit` has accepted that batch."""
+        return self._before_batch or (
+            self._network.state()
+            | under("adam", self._optimiser.state())
+            | under("targets", self._targets.state())
+        )
+
+    def load_state(self, state: State) -> None:
+        self._network.load_state(state)
+        self._optimiser.load_state(within("adam", state))
+        self._targets.load_state(within("targets", state))

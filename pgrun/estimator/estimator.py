@@ -1,0 +1,52 @@
+"""The estimator that a population's settings describe: a batch in, an objective out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pgrun.estimator.baselines import make_baseline
+from pgrun.estimator.baselines.base import Context, Metrics
+from pgrun.estimator.gradient import surrogate
+from pgrun.estimator.weights import step_weights
+from pgrun.policy.policy import Policy
+from pgrun.rollout.batch import Batch
+from pgrun.state import Composite
+from pgrun.updates.objective import Objective
+
+
+class Estimate(NamedTuple):
+    returns: np.ndarray  # G
+    baseline: np.ndarray  # b
+    weights: np.ndarray  # w
+
+
+class Estimator(Composite):
+    def __init__(self, context: Context) -> None:
+        self._settings = shared = context.runs[0]
+        self._gamma = np.array([run.gamma for run in context.runs])
+        self._entropy_bonus = np.array([run.entropy_bonus for run in context.runs])
+        self.baseline = make_baseline(context)
+        self.parts, self._loss_term = {"baseline": self.baseline}, None
+        if shared.loss.target:
+            from pgrun.estimator.loss_term import LossTerm
+
+            self._loss_term = LossTerm(shared.loss, shared.seed, context.backend.device)
+            self.parts = {**self.parts, "loss": self._loss_term}
+
+    def estimate(self, batch: Batch) -> Estimate:
+        returns, baseline = self.baseline.estimate(batch, self._gamma)
+        kind, normalize = self._settings.returns, self._settings.normalize_advantages
+        weights = step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
+        return Estimate(returns, baseline, weights)
+
+    def objective(self, policy: Policy, batch: Batch, weights: np.ndarray) -> Objective:
+        objective = surrogate(policy, batch, weights, self._entropy_bonus)
+        return self._loss_term.added_to(objective, policy, batch) if self._loss_term else objective
+
+    def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
+        """Learn from a batch, once its gradient has been taken."""
+        metrics = self.baseline.fit(batch, returns)
+        if self._loss_term:
+            metrics["extra_loss"] = np.array([self._loss_term.latest])
+            self._loss_term.next_batch()
+        return metrics

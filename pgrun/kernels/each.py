@@ -1,0 +1,148 @@
+"""Apply a function written for one run, or one episode, to a whole population.
+
+The population's steps lie end to end, ordered by run, then episode, then time. A function's
+annotations say which part of each argument it gets, so it never sees another run's numbers:
+
+    @each_episode
+    def scaled(rewards: PerStep, factor: PerRun[float], out: PerStep) -> None: ...
+
+    result = scaled(layout, rewards, factors)
+
+Other arguments pass whole, and a NamedTuple is cut field by field. A last argument named `out` is
+made for the caller, with a float32 for each step, and returned.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from pgrun.kernels.link import Function, kernel
+
+Item = TypeVar("Item")
+PerStep = Annotated[np.ndarray, "[steps]"]
+PerEpisode = Annotated[Item, "[episodes]"]  # under each_episode, that episode's entry
+PerRun = Annotated[Item, "[run]"]
+
+_EACH_RUN = """
+def {name}(_lengths, _counts, {arguments}):
+    episode = step = 0
+    for run in range(len(_counts)):
+        episodes, first = slice(episode, episode + _counts[run]), step
+        for length in _lengths[episodes]:
+            step += length
+        steps, episode = slice(first, step), episode + _counts[run]
+        if _counts[run]:
+            function({parts})
+"""
+_EACH_EPISODE = """
+def {name}(_lengths, _counts, {arguments}):
+    episodes = step = 0
+    for run in range(len(_counts)):
+        for _ in range(_counts[run]):
+            steps = slice(step, step + _lengths[episodes])
+            function({parts})
+            episodes, step = episodes + 1, step + _lengths[episodes]
+"""
+
+
+class Layout(NamedTuple):
+    """Which steps belong to which episode and run. A run with no episodes is passed over."""
+
+    lengths: np.ndarray  # [episodes]: the steps in each
+    counts: np.ndarray  # [runs]: the episodes of each
+
+    @classmethod
+    def of_runs(cls, steps: np.ndarray) -> "Layout":
+        """So many steps for each run, as one episode."""
+        return cls(steps[steps > 0], (steps > 0).astype(np.int64))
+
+    @classmethod
+    def no_steps(cls, runs: int) -> "Layout":
+        """An empty episode for each run, so that none is passed over."""
+        return cls(np.zeros(runs, np.int64), np.ones(runs, np.int64))
+
+    @property
+    def runs(self) -> np.ndarray:
+        """[episodes]: the run that each belongs to."""
+        return np.arange(len(self.counts)).repeat(self.counts)
+
+    @property
+    def first_steps(self) -> np.ndarray:
+        """[episodes]: where each starts."""
+        return self.lengths.cumsum() - self.lengths
+
+    @property
+    def steps(self) -> np.ndarray:
+        """[runs]: how many steps each has."""
+        return np.bincount(self.runs, self.lengths, len(self.counts)).astype(np.int64)
+
+
+class ForEach:
+    """Writes the loop around `function` when first called. `replace` is as in `link`."""
+
+    def __init__(self, loop: str, function: Function, **replace: Any) -> None:
+        self._loop, self.function, self._replace = loop, function, replace
+        self._makes_out = "out" in function.__annotations__
+        self._kernel: Function | None = None
+
+    def __call__(self, layout: Layout, *arguments: Any) -> Any:
+        """With an `out`, the first argument must have a row for each step."""
+        if self._makes_out:
+            arguments += (np.empty(len(arguments[0]), np.float32),)
+        self._kernel = self._kernel or self._link(arguments)
+        self._kernel(layout.lengths, layout.counts, *arguments)
+        return arguments[-1]
+
+    def _link(self, arguments: tuple[Any, ...]) -> Function:
+        scope = {"function": self.function, "__name__": self.function.__module__}
+
+        def part(name: str, annotation: Any, value: Any) -> str:
+            if not hasattr(value, "_fields"):
+                return name + _cut(annotation)
+            scope[type(value).__name__] = kind = type(value)
+            fields = (
+                part(f"{name}.{field}", kind.__annotations__[field], getattr(value, field))
+                for field in value._fields
+            )
+            return f"{kind.__name__}({', '.join(fields)})"
+
+        parameters = inspect.signature(self.function).parameters
+        annotations = [parameter.annotation for parameter in parameters.values()]
+        name, parts = self.function.__name__, map(part, parameters, annotations, arguments)
+        source = self._loop.format(
+            name=name, arguments=", ".join(parameters), parts=", ".join(parts)
+        )
+        exec(compile(source, __file__, "exec"), scope)
+        return kernel(scope[name], **self._replace)  # type: ignore[arg-type]
+
+
+each_run: Callable[..., ForEach] = functools.partial(ForEach, _EACH_RUN)
+each_episode: Callable[..., ForEach] = functools.partial(ForEach, _EACH_EPISODE)
+
+
+def _cut(annotation: Any) -> str:
+    return "".join(getattr(annotation, "__metadata__", ()))
+
+
+def take(arrays: Any, steps: np.ndarray, episodes: np.ndarray | None = None) -> Any:
+    """A NamedTuple with only these rows of its PerStep and PerEpisode fields."""
+    rows = {"[steps]": steps, "[episodes]": episodes}
+    return arrays._make([
+        value if (chosen := rows.get(cut)) is None else value.take(chosen, 0)
+        for value, cut in zip(arrays, _cuts_of(arrays.__class__), strict=True)
+    ])  # fmt: skip
+
+
+@functools.cache
+def _cuts_of(kind: Any) -> list[str]:
+    return [_cut(annotation) for annotation in kind.__annotations__.values()]
+
+
+@each_run
+def add_rows(table: PerStep, sums: PerRun[np.ndarray]) -> None:
+    for row in table:
+        for column in range(len(sums)):
+            sums[column] += row[column]

@@ -1,0 +1,73 @@
+"""What the rest of pgrun asks of a network, be it the policy's or the critic's."""
+
+import abc
+from collections.abc import Callable
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pgrun.kernels.each import Layout
+from pgrun.kernels.simd import LANES, aligned_zeros
+from pgrun.state import State
+
+if TYPE_CHECKING:
+    import torch
+
+Forward = Callable[[np.ndarray, Layout], np.ndarray]
+
+
+class Architecture(NamedTuple):
+    """A multilayer perceptron."""
+
+    sizes: list[int]  # the inputs, each hidden layer, the outputs
+    activation: str
+
+    def initial(self, seed: int, output_scale: float = 1.0) -> np.ndarray:
+        """Draw parameters as `torch.nn.Linear` does: uniform within 1/sqrt(fan in)."""
+        rng = np.random.default_rng(seed)
+        layers = [
+            rng.uniform(-1, 1, (fan_in + 1) * fan_out) / np.sqrt(fan_in)
+            for fan_in, fan_out in pairwise(self.sizes)
+        ]
+        layers[-1] *= output_scale
+        return np.concatenate(layers)
+
+
+class Network(abc.ABC):
+    """One network for each run of a population. All arrays are NumPy's, on any device.
+
+    The last `constants` parameters are outputs themselves, the same for every input, as the log
+    standard deviations are. `parameters` is [runs, size], in an order of the network's choosing and
+    padded with zeros; `columns` picks out the real ones in torch's order, which checkpoints use.
+    """
+
+    def __init__(
+        self, initial: np.ndarray, columns: np.ndarray, outputs: int, constants: int
+    ) -> None:
+        self.columns, self.constants, self.num_outputs = columns, constants, outputs + constants
+        size = int(columns[-1]) + 1
+        self.parameters = aligned_zeros(len(initial), size + -size % LANES)
+        self.parameters[:, columns] = initial
+
+    @abc.abstractmethod
+    def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:
+        """[steps, inputs] to [steps, outputs], each run's steps through its own network."""
+
+    @abc.abstractmethod
+    def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
+        """[runs, size]: Σ_t slopes[t] · ∂outputs[t]/∂parameters, the vector-Jacobian product."""
+
+    @abc.abstractmethod
+    def module(self, run: int) -> "torch.nn.Module":
+        """One run's network, without its constants, as an ordinary module on the CPU."""
+
+    def frozen(self) -> Forward:
+        """`forward`, for many calls during which the parameters do not change."""
+        return self.forward
+
+    def state(self) -> State:
+        return {"network/parameters": self.parameters.take(self.columns, 1)}
+
+    def load_state(self, state: State) -> None:
+        self.parameters[:, self.columns] = state["network/parameters"]

@@ -1,0 +1,60 @@
+"""What an update rule climbs: a sum over a batch's steps, known by its slope at the network's outputs."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import numpy as np
+
+from pgrun.kernels.each import ForEach, Layout, PerStep, each_run, take
+from pgrun.kernels.link import Function
+from pgrun.policy.mlp import CompiledMlp
+from pgrun.policy.network import Network
+
+slopes_at: Any = None  # stands for an objective's own function, and is bound when it is linked
+
+
+def _all_slopes(terms: Any, outputs: PerStep, slopes: PerStep) -> None:
+    for step in range(len(outputs)):
+        slopes_at(terms, step, outputs[step], slopes[step])
+
+
+@functools.cache
+def linked(function: Function, slopes_at: Function) -> ForEach:
+    return each_run(function, slopes_at=slopes_at)
+
+
+@dataclasses.dataclass
+class Objective:
+    """`slopes_at(terms, step, outputs, slopes)` writes the slope of one step's term.
+
+    `terms` is a NamedTuple of whatever else that function needs.
+    """
+
+    network: Network
+    layout: Layout
+    inputs: np.ndarray
+    slopes_at: Function
+    terms: Any
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether kernels can do all of `gradient`."""
+        return isinstance(self.network, CompiledMlp)
+
+    def outputs(self) -> np.ndarray:
+        return self.network.forward(self.inputs, self.layout)
+
+    def slopes(self, outputs: np.ndarray) -> np.ndarray:
+        all_slopes = linked(_all_slopes, self.slopes_at)
+        return all_slopes(self.layout, self.terms, outputs, np.empty_like(outputs))
+
+    def gradient(self, outputs: np.ndarray) -> np.ndarray:
+        """[runs, size], by the chain rule. `outputs` are the network's at its present parameters."""
+        return self.network.vjp(self.inputs, self.layout, self.slopes(outputs))
+
+    def select(self, steps: np.ndarray, layout: Layout) -> Self:
+        """The sum over these steps alone."""
+        return dataclasses.replace(
+            self, layout=layout, inputs=self.inputs[steps], terms=take(self.terms, steps)
+        )
