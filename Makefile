@@ -20,7 +20,7 @@ lint: .venv-dev/.installed ## Check style and types
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 
-bench: $(VENV)/.box2d .venv-peers/.installed ## Time pgrun beside its peers (about 10 minutes)
+bench: $(VENV)/.box2d .venv-peers/.installed ## Time pgrun beside its peers (about 25 minutes)
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(ROWS)
 
 board: $(VENV)/.installed ## Open the curves in TensorBoard

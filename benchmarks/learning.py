@@ -19,6 +19,7 @@ RECIPES = {
     "env=corridor": (10, -12.5),
     "experiment=corridor": (100, -13),
     "experiment=corridor lr=6.103515625e-5": (100, -16),
+    "experiment=corridor_baseline": (200, -13),
     "experiment=textbook": (256, 175),
     "env=lunarlander": (3, 200),
     "env=inverted_pendulum": (3, 950),
@@ -51,6 +52,9 @@ def main() -> None:
             print(
                 f"  each 100 episodes: {hundreds.mean(0).round()}, deviation {hundreds.std(0).round()}"
             )
+        if "corridor_baseline" in line:
+            hundreds = np.reshape(returns, (seeds, -1, 100)).mean(2)
+            print(f"  median of each 100 episodes: {np.median(hundreds, axis=0).round(1)}")
 
 
 if __name__ == "__main__":

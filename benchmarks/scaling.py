@@ -32,7 +32,7 @@ class Stopwatch(gym.Wrapper):
 
 
 def share_inside_the_environment(line: str) -> float:
-    fixed = ["cores=1", "plot=false", "env.wrappers=[__main__.Stopwatch]"]
+    fixed = ["cores=1", "plot=false", f"env.wrappers=[{__name__}.Stopwatch]"]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         pgrun.train([*line.split(), *fixed, "steps=1", f"output_dir={folder}/warm"])
         Stopwatch.seconds = 0.0

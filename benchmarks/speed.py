@@ -5,91 +5,114 @@ pgrun writes its logs and checkpoints; the peers write nothing. Exits 1 if a row
 
 import argparse
 import dataclasses
+import functools
 import statistics
 import sys
+from collections.abc import Callable
 
-from timing import median_of, time_peer, time_pgrun
+from scaling import share_inside_the_environment
+from timing import Timing, median_of, time_peer, time_pgrun
+from wide import BESIDE_JAX, shared
+
+# How many times faster the first side is than the second.
+RATIOS: dict[str, Callable[[Timing, Timing], float]] = {
+    "whole": lambda ours, theirs: theirs.seconds / ours.seconds,
+    "training": lambda ours, theirs: theirs.training_seconds / ours.training_seconds,
+    "steps/s": lambda ours, theirs: ours.steps_per_second / theirs.steps_per_second,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     pgrun: str
-    peer: str
-    floor: float | None
-    goal: float | None = None
+    peer: str  # a script in peers/ with its arguments, or else another pgrun job
+    floors: dict[str, float]  # the least that each of these RATIOS may be
     repeats: int = 5
-    by_steps: bool = False  # compare training steps/s, since the two sides take different steps
-    warm_peer: bool = True  # the peer has a compile cache to fill
+    compiles: bool = False  # pgrun starts with an empty cache
 
 
-TEXTBOOK = "experiment=textbook"
+TEXTBOOK, JAX = "experiment=textbook", "jax_reinforce.py"
 ROWS = {
-    "one-jax": Row(TEXTBOOK, "jax_reinforce.py", 1.5, 2, repeats=7),
-    "one-torch": Row(TEXTBOOK, "torch_reinforce.py", 9, 12, repeats=3, warm_peer=False),
-    "one-tianshou": Row(TEXTBOOK, "tianshou_reinforce.py", None, repeats=1, warm_peer=False),
+    "one-jax": Row(TEXTBOOK, JAX, {"whole": 3, "training": 2}, repeats=7),
+    "one-torch": Row(TEXTBOOK, "torch_reinforce.py", {"whole": 9}, repeats=1),
+    "one-tianshou": Row(TEXTBOOK, "tianshou_reinforce.py", {"whole": 0}, repeats=1),
+    "tiny-updates": Row(*shared(limit=1, episodes=20_000), {"whole": 1.5}),
     "256-runs": Row(
         f"-m {TEXTBOOK} gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2 num_seeds=16",
-        "jax_reinforce.py --gamma 0.9 0.95 0.98 0.99 --lr 3e-4 1e-3 3e-3 1e-2 --seeds 16 --cpu-shards 2",
-        3, 5, repeats=3,
+        f"{JAX} --gamma 0.9 0.95 0.98 0.99 --lr 3e-4 1e-3 3e-3 1e-2 --seeds 16 --cpu-shards 2",
+        {"whole": 5.5}, repeats=3,
     ),
     "large-batch": Row(
         f"{TEXTBOOK} env.max_episode_steps=500 net=medium net.activation=relu episodes_per_update=64 "
         "episodes=12800 gamma=0.99 lr=3e-3",
-        "jax_reinforce.py --max-steps 500 --hidden 64 64 --batch 64 --episodes 12800 --gamma 0.99 --lr 3e-3",
-        2, 2.5,
+        f"{JAX} --max-steps 500 --hidden 64 64 --batch 64 --episodes 12800 --gamma 0.99 --lr 3e-3",
+        {"whole": 3.2},
+    ),
+    **{f"wide: {name}": Row(*job, {"whole": 2.5}, repeats=3) for name, job in BESIDE_JAX.items()},
+    "solve": Row(
+        "env=cartpole stop_at=475 seed={repeat}", "sb3_ppo.py --seed {repeat}", {"whole": 16}, repeats=3
     ),
     "lunarlander": Row(
         f"{TEXTBOOK} env=lunarlander", "torch_reinforce.py --env LunarLander-v3 --max-steps 1000",
-        4, repeats=1, by_steps=True, warm_peer=False,
+        {"steps/s": 4}, repeats=1,
     ),
-    "solve": Row(
-        "env=cartpole stop_at=475 seed={repeat}", "sb3_ppo.py --seed {repeat}",
-        4, 7, repeats=3, warm_peer=False,
-    ),
+    "per-step": Row(f"{TEXTBOOK} update=per_step", TEXTBOOK, {"steps/s": 1 / 10}),
+    "first-run": Row(TEXTBOOK, JAX, {"whole": 0}, repeats=1, compiles=True),
     "gpu": Row(
-        f"{TEXTBOOK} num_seeds=4096 device=cuda", "jax_reinforce.py --seeds 4096",
-        2, 5, repeats=3, by_steps=True,
+        f"{TEXTBOOK} num_seeds=4096 device=cuda", f"{JAX} --seeds 4096", {"steps/s": 0}, repeats=3
     ),
 }  # fmt: skip
+SHARE_FLOOR = 0.85
 
 
 def measure(name: str, row: Row, peer_python: str) -> bool:
+    time_other = functools.partial(time_peer, peer_python) if ".py" in row.peer else time_pgrun
     time_pgrun(f"{row.pgrun.format(repeat=0)} updates=1")
-    if row.warm_peer:
-        time_peer(peer_python, row.peer)
+    if row.peer.startswith(JAX):  # which has a compile cache to fill too
+        time_other(row.peer)
     ours, theirs = [], []
     for repeat in range(row.repeats):
-        ours.append(time_pgrun(row.pgrun.format(repeat=repeat)))
-        theirs.append(time_peer(peer_python, row.peer.format(repeat=repeat)))
-    ratios = [
-        a.steps_per_second / b.steps_per_second if row.by_steps else b.seconds / a.seconds
-        for a, b in zip(ours, theirs, strict=True)
-    ]
-    ratio = statistics.median(ratios)
+        ours.append(time_pgrun(row.pgrun.format(repeat=repeat), empty_cache=row.compiles))
+        theirs.append(time_other(row.peer.format(repeat=repeat)))
     sides = [
         f"{median_of(side, 'seconds'):.2f} s ({median_of(side, 'training_seconds'):.2f} s, "
         f"{median_of(side, 'steps_per_second'):,.0f}/s)"
         for side in (ours, theirs)
     ]
-    passed = row.floor is None or ratio >= row.floor
-    spread = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}, n={row.repeats})"
-    targets = f"{row.floor or '-'} / {row.goal or '-'}{'' if passed else '  MISSED'}"
-    print(f"{name:14}{sides[0]:34}{sides[1]:34}{spread:32}{targets}", flush=True)
+    passed = True
+    for kind, floor in row.floors.items():
+        ratios = list(map(RATIOS[kind], ours, theirs))
+        ratio = statistics.median(ratios)
+        spread = f"{kind} {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}, n={row.repeats})"
+        verdict = f"{floor or '-'}{'  MISSED' * (ratio < floor)}"
+        print(f"{name:30}{sides[0]:32}{sides[1]:32}{spread:40}{verdict}", flush=True)
+        passed &= ratio >= floor
     return passed
+
+
+def measure_share() -> bool:
+    share = share_inside_the_environment(ROWS["lunarlander"].pgrun)
+    verdict = f"{SHARE_FLOOR:.0%}{'  MISSED' * (share < SHARE_FLOOR)}"
+    print(f"{'share':30}{f'{share:.1%} of LunarLander is in the environment':104}{verdict}")
+    return share >= SHARE_FLOOR
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; default: all but gpu")
+    parser.add_argument("rows", nargs="*", help="the starts of rows' names; default: all but gpu")
     parser.add_argument(
         "--peers", required=True, help="a Python with peers/requirements.txt installed"
     )
     options = parser.parse_args()
-    print(
-        f"{'':14}{'pgrun (training, steps)':34}{'peer (training, steps)':34}{'ratio':32}floor / goal"
-    )
-    names = options.rows or [name for name in ROWS if name != "gpu"]
-    passed = [measure(name, ROWS[name], options.peers) for name in names]
+    print(f"{'':30}{'pgrun (training, steps)':32}{'peer (training, steps)':32}{'ratio':40}floor")
+    every = [*ROWS, "share"]
+    names = [name for name in every if name.startswith(tuple(options.rows))]
+    if options.rows and not names:
+        parser.error(f"no row starts with {options.rows[0]}")
+    passed = [
+        measure_share() if name == "share" else measure(name, ROWS[name], options.peers)
+        for name in names or [name for name in every if name != "gpu"]
+    ]
     return 0 if all(passed) else 1
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -25,15 +26,25 @@ class Timing:
         return self.steps / self.training_seconds
 
 
-def timed(arguments: Sequence[str], folder: str | None = None) -> tuple[float, str]:
+def timed(
+    arguments: Sequence[str], folder: str | None = None, **variables: str
+) -> tuple[float, str]:
     began = time.perf_counter()
-    done = subprocess.run(arguments, cwd=folder, stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run(
+        arguments,
+        cwd=folder,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
     return time.perf_counter() - began, done.stdout
 
 
-def time_pgrun(line: str) -> Timing:
+def time_pgrun(line: str, empty_cache: bool = False) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
-        seconds, _ = timed([PGRUN, *line.split(), "plot=false"], folder)
+        cache = {"NUMBA_CACHE_DIR": f"{folder}/cache"} if empty_cache else {}
+        seconds, _ = timed([PGRUN, *line.split(), "plot=false"], folder, **cache)
         summaries = list(Path(folder).rglob("summary.json"))
         runs = [json.loads(path.read_text()) for path in summaries]
         # Pieces train side by side or one after another, so take the span from first start to last end.

@@ -1,13 +1,13 @@
 """A wide pass over jobs that nothing was tuned on, to find cliffs. One warm timing for each.
 
-Where the JAX peer can do a job, it runs beside pgrun. Elsewhere, compare neighbouring rows.
+Compare neighbouring rows. speed.py times the jobs that the JAX peer can do too.
 """
 
 import argparse
 import sys
 import tempfile
 
-from timing import PGRUN, time_peer, time_pgrun, timed
+from timing import PGRUN, time_pgrun, timed
 
 
 def shared(
@@ -28,7 +28,7 @@ def shared(
 
 
 MANY = "experiment=textbook episodes_per_update=4 num_seeds=64"
-JOBS: dict[str, tuple[str, str | None]] = {
+BESIDE_JAX = {
     **{
         f"net {hidden}": shared(hidden, 8, 2000)
         for hidden in ("8", "1024", "37,101", "64,64,64,64", "256,256")
@@ -43,20 +43,24 @@ JOBS: dict[str, tuple[str, str | None]] = {
     "1-step episodes": shared(limit=1, batch=256, episodes=256_000),
     "10,000-step episodes": shared(limit=10_000, batch=2, episodes=100, env="MountainCar-v0"),
     "acrobot": shared(limit=500, batch=8, episodes=2000, env="Acrobot-v1"),
-    "tiny updates": shared(limit=1, episodes=20_000),
+}
+ALONE = {
     **{
-        f"baseline {name}": (f"{MANY} baseline={name}", None)
+        f"baseline {name}": f"{MANY} baseline={name}"
         for name in ("none", "mean", "leave_one_out", "running", "linear", "value")
     },
     **{
-        f"lone baseline {name}": (f"experiment=textbook baseline={name}", None)
+        f"lone baseline {name}": f"experiment=textbook baseline={name}"
         for name in ("none", "running", "linear", "value")
     },
-    "tanh": (f"{MANY} net.activation=tanh", None),
-    "pendulum": (f"{MANY} env=pendulum", None),
+    "tanh": f"{MANY} net.activation=tanh",
+    "pendulum": f"{MANY} env=pendulum",
+    "torch": "experiment=textbook net.compiled=false episodes=300",
+    "torch, batch 64": "experiment=textbook net.compiled=false episodes_per_update=64 episodes=12800",
+    "per_step with a critic": "experiment=textbook update=per_step baseline=value",
+    "per_step, 64 runs": "experiment=corridor_baseline num_seeds=64",
     "group sweep": (
-        "-m env=cartpole,acrobot net=small,medium baseline=none,value episodes=400 num_seeds=4",
-        None,
+        "-m env=cartpole,acrobot net=small,medium baseline=none,value episodes=400 num_seeds=4"
     ),
 }
 
@@ -78,18 +82,16 @@ def time_commands() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="the starts of jobs' names, or 'commands'")
-    parser.add_argument("--peers", help="a Python with peers/requirements.txt installed")
     options = parser.parse_args()
-    for name, (line, peer) in JOBS.items():
+    for name, line in ALONE.items():
         if not name.startswith(tuple(options.only or [""])):
             continue
         time_pgrun(f"{line} updates=1")
         ours = time_pgrun(line)
-        text = f"{name:24}{ours.seconds:6.2f} s {1e6 / ours.steps_per_second:8.2f} µs a step"
-        if peer and options.peers:
-            theirs = [time_peer(options.peers, peer) for _ in range(2)][1]
-            text += f"   JAX {theirs.seconds:6.2f} s   {theirs.seconds / ours.seconds:.1f}x"
-        print(text, flush=True)
+        print(
+            f"{name:24}{ours.seconds:6.2f} s {1e6 / ours.steps_per_second:8.2f} µs a step",
+            flush=True,
+        )
     if "commands" in (options.only or ["commands"]):
         time_commands()
 

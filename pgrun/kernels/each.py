@@ -86,37 +86,39 @@ class ForEach:
     def __init__(self, loop: str, function: Function, **replace: Any) -> None:
         self._loop, self.function, self._replace = loop, function, replace
         self._makes_out = "out" in function.__annotations__
-        self._kernel: Function | None = None
+        self._call: Function | None = None
 
     def __call__(self, layout: Layout, *arguments: Any) -> Any:
-        """With an `out`, the first argument must have a row for each step."""
+        """Returns the last argument. With an `out`, the first must have a row for each step."""
         if self._makes_out:
             arguments += (np.empty(len(arguments[0]), np.float32),)
-        self._kernel = self._kernel or self._link(arguments)
-        self._kernel(layout.lengths, layout.counts, *arguments)
+        self._call = self._call or self._link(arguments)
+        self._call(*layout, *arguments)
         return arguments[-1]
 
     def _link(self, arguments: tuple[Any, ...]) -> Function:
-        scope = {"function": self.function, "__name__": self.function.__module__}
-
-        def part(name: str, annotation: Any, value: Any) -> str:
-            if not hasattr(value, "_fields"):
-                return name + _cut(annotation)
-            scope[type(value).__name__] = kind = type(value)
-            fields = (
-                part(f"{name}.{field}", kind.__annotations__[field], getattr(value, field))
-                for field in value._fields
-            )
-            return f"{kind.__name__}({', '.join(fields)})"
-
+        """A NamedTuple crosses into the kernel as its fields, which Numba takes far faster."""
+        scope: dict[str, Any] = {"function": self.function, "__name__": self.function.__module__}
         parameters = inspect.signature(self.function).parameters
-        annotations = [parameter.annotation for parameter in parameters.values()]
-        name, parts = self.function.__name__, map(part, parameters, annotations, arguments)
-        source = self._loop.format(
-            name=name, arguments=", ".join(parameters), parts=", ".join(parts)
-        )
+        names, parts, spread = [], [], []
+        for (name, parameter), value in zip(parameters.items(), arguments, strict=True):
+            if hasattr(value, "_fields"):
+                scope[type(value).__name__] = type(value)
+                fields = [f"{name}_{field}" for field in value._fields]
+                cut_fields = map(str.__add__, fields, _cuts_of(value.__class__))
+                names += fields
+                parts.append(f"{type(value).__name__}({', '.join(cut_fields)})")
+                spread.append(f"*{name}")
+            else:
+                names.append(name)
+                parts.append(name + _cut(parameter.annotation))
+                spread.append(name)
+        name = self.function.__name__
+        source = self._loop.format(name=name, arguments=", ".join(names), parts=", ".join(parts))
         exec(compile(source, __file__, "exec"), scope)
-        return kernel(scope[name], **self._replace)  # type: ignore[arg-type]
+        compiled = kernel(scope[name], **self._replace)
+        call = f"lambda _a, _b, {', '.join(parameters)}: _kernel(_a, _b, {', '.join(spread)})"
+        return compiled if spread == names else eval(call, {"_kernel": compiled})
 
 
 each_run: Callable[..., ForEach] = functools.partial(ForEach, _EACH_RUN)

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import hashlib
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -30,6 +31,8 @@ _SALT = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("link.
 # Marks a digest that cannot see into something, such as a user's Enum or vectorised function.
 _UNCACHEABLE = "_uncacheable"
 _compiled: dict[str, Any] = {}
+_in_compiler = event.TimingListener()
+event.register("numba:compiler_lock", _in_compiler)
 
 
 def inlined(function: Function) -> Function:
@@ -117,6 +120,19 @@ def kernel(function: Function, **replace: Any) -> Function:
         if not compiled.py_func.__qualname__.endswith(_UNCACHEABLE):
             compiled.enable_caching()
     return compiled
+
+
+def unchecked(compiled: Any, *examples: Any) -> Function:
+    """A kernel's machine code for arguments like these, without Numba's look at their types.
+
+    That saves microseconds a call. It is only for buffers whose dtype and order never change.
+    """
+    return compiled.compile(tuple(map(numba.typeof, examples)))
+
+
+def working_clock() -> float:
+    """Seconds on a clock that stands still while Numba compiles a kernel or loads it."""
+    return time.perf_counter() - (_in_compiler.duration if _in_compiler.done else 0.0)
 
 
 def load_compiler() -> None:

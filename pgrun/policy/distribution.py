@@ -31,29 +31,31 @@ def _logit(outputs: np.ndarray, allowed: np.ndarray, option: int) -> np.float32:
 
 @inlined
 def _likeliest(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int) -> int:
-    best = first
+    best, top = first, _logit(outputs, allowed, first)
     for option in range(first + 1, stop):
-        if _logit(outputs, allowed, option) > _logit(outputs, allowed, best):
-            best = option
+        logit = _logit(outputs, allowed, option)
+        best, top = best + (logit > top) * (option - best), max(top, logit)
     return best
 
 
 @inlined
 def _draw(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int, rng: np.ndarray) -> int:
-    """Walk the softmax's cumulative distribution, from the likeliest option."""
+    """Walk the softmax's cumulative distribution, from the likeliest option.
+
+    Arithmetic stands in for branches here, since the processor cannot predict a random draw.
+    """
     best = _likeliest(outputs, allowed, first, stop)
     top, others = _logit(outputs, allowed, best), 0.0
-    for option in range(first, stop):
-        if option != best:
-            others += math.exp(_logit(outputs, allowed, option) - top)
-    remaining = uniform(rng, -1.0, others)  # the best option's weight, exp(0), lies below zero
-    if remaining >= 0:
-        for option in range(first, stop):
-            if option != best:
-                remaining -= math.exp(_logit(outputs, allowed, option) - top)
-                if remaining < 0:
-                    return option
-    return best
+    for other in range(first, stop - 1):
+        others += math.exp(_logit(outputs, allowed, other + (other >= best)) - top)
+    drawn = uniform(rng, -1.0, others)  # the best option's weight, exp(0), lies below zero
+    other, passed = first, 0.0
+    while other < stop - 2 and drawn >= 0:
+        passed += math.exp(_logit(outputs, allowed, other + (other >= best)) - top)
+        if drawn < passed:
+            break
+        other += 1
+    return best + (drawn >= 0) * (other + (other >= best) - best)
 
 
 @inlined
@@ -113,12 +115,13 @@ def score(
     for choice in range(len(options)):
         stop, taken = first + options[choice], first + int(action[choice])
         best = _likeliest(outputs, allowed, first, stop)
-        top, total, mean_gap = _logit(outputs, allowed, best), 0.0, 0.0
-        for k in range(first, stop):
+        top, total, mean_gap, slopes[best] = _logit(outputs, allowed, best), 1.0, 0.0, 1.0
+        for other in range(first, stop - 1):
+            k = other + (other >= best)
             gap = _logit(outputs, allowed, k) - top
-            slopes[k] = odds = 1.0 if k == best else math.exp(gap)  # π[k] times `total`
+            slopes[k] = odds = math.exp(gap)  # π[k] / π[best]
             total, mean_gap = total + odds, mean_gap + odds * gap
-        share, log_total = 1 / total, math.log(total)
+        share, log_total = 1 / total, math.log(np.float32(total))
         own_entropy = log_total - mean_gap * share
         for k in range(first, stop):
             p, log_p = slopes[k] * share, _logit(outputs, allowed, k) - top - log_total

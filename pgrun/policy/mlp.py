@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 _STEP_OVERHEAD = 1000  # in multiply-adds
-_FEWEST_STEPS_IN_A_PART, _MOST_PARTS = 48, 16
+_FEWEST_STEPS_IN_A_PART, _MOST_PARTS = 128, 16
 
 
 @each_run

@@ -13,7 +13,7 @@ from pgrun.rollout.batch import Batch
 
 
 class Request(NamedTuple):
-    """Consecutive episodes for each run. The arrays are [runs]."""
+    """Consecutive episodes for each run. The arrays are contiguous int64 [runs]."""
 
     purpose: int  # of their random streams
     seeds: np.ndarray

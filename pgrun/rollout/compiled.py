@@ -8,7 +8,7 @@ import numpy as np
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.dynamics import Dynamics
 from pgrun.kernels.each import Layout, take
-from pgrun.kernels.link import Function, kernel
+from pgrun.kernels.link import Function, kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout import episode_loop
@@ -90,8 +90,13 @@ class CompiledRollout(_DynamicsRollout):
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
         assert env.dynamics and isinstance(policy.network, CompiledMlp)
-        self._network, self._play = policy.network, _linked(episode_loop.play, env.dynamics)
+        self._network = policy.network
         self._for_threads: dict[int, tuple[_Buffers, CompiledPolicy]] = {}
+        (buffers, compiled), none = self._for_thread(0), self._none
+        self._play = unchecked(
+            _linked(episode_loop.play, env.dynamics), Request(0, none, none, none), none, 0, 0,
+            buffers.games, buffers.log, self.sampler, compiled,
+        )  # fmt: skip
 
     def _for_thread(self, thread: int) -> tuple[_Buffers, CompiledPolicy]:
         if thread not in self._for_threads:

@@ -14,7 +14,7 @@ from pgrun.envs.catalogue import EnvFacts, make_env
 from pgrun.envs.observations import observation_flattener
 from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout, take
-from pgrun.kernels.link import kernel
+from pgrun.kernels.link import kernel, unchecked
 from pgrun.policy.distribution import Sampler, sample
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.mlp_kernels import Mlp, forward
@@ -71,7 +71,7 @@ class GymPlayer:
         self._unflatten = ActionAdapter(env.action_space).unflatten
         self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
         self._log = empty_batch(env, 1, 1)
-        self._act = self._actor()
+        self._act_kernel: Callable[..., bool] | None = None
         self.after_each_step: Callable[[gym.Env[Any, Any]], None] | None = None
 
     def close(self) -> None:
@@ -112,11 +112,13 @@ class GymPlayer:
         """Acts on the observation in a row of the log."""
         network, normaliser, log = self._policy.network, self._policy.normaliser, self._log
         if isinstance(network, CompiledMlp):
-            return functools.partial(
-                _act, network.for_thread(), network.parameters[0], normaliser.shift[0],
+            arguments = (
+                network.for_thread(), network.parameters[0], normaliser.shift[0],
                 normaliser.scale[0], np.empty_like(normaliser.shift), self._sampler, self._rng,
                 self._bounded, log.observations, log.outputs, log.allowed, log.actions,
             )  # fmt: skip
+            self._act_kernel = self._act_kernel or unchecked(_act, *arguments, 0)
+            return functools.partial(self._act_kernel, *arguments)
         outputs_for = self._policy.frozen()
 
         def act(row: int) -> bool:

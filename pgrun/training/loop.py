@@ -1,12 +1,12 @@
 """The training loop: collect episodes, weigh each step, take the gradient, update, record."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgrun.kernels.link import working_clock
 from pgrun.rollout.faults import find_faults
 from pgrun.store.checkpoint import merge_rows, read_checkpoint
 from pgrun.store.run import Run
@@ -42,7 +42,7 @@ class Loop:
             population.load_state(merge_rows(population.state(), runs, saved))
         self._population, self._recorder = population, Recorder(runs, population, saved)
         self._stop, self._report = stop, report
-        self._saved_at, self._reported_at = time.perf_counter(), -np.inf
+        self._saved_at, self._reported_at = working_clock(), -np.inf
         # A flush opens every run's files, so a huge population does it less often.
         self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
 
@@ -80,7 +80,7 @@ class Loop:
 
     def _continues(self) -> bool:
         """Between updates: end the runs that are done, and write whatever is due."""
-        population, recorder, now = self._population, self._recorder, time.perf_counter()
+        population, recorder, now = self._population, self._recorder, working_clock()
         active, counters, stops = population.active, population.counters, self._stop.value
         recorder.snapshots.keep_periodic(active)
         self._save((active & counters.done).nonzero()[0], "finished")
@@ -89,7 +89,7 @@ class Loop:
         elif now - self._saved_at >= population.settings.checkpoint_seconds:
             self._save(np.flatnonzero(active), "running")
             recorder.flush()
-            self._saved_at = time.perf_counter()
+            self._saved_at = working_clock()
 
         going = bool(np.count_nonzero(active))
         if (

@@ -1,11 +1,11 @@
 """From a population to its run directories: logs, checkpoints and summaries."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from pgrun.kernels.link import working_clock
 from pgrun.store.checkpoint import Checkpoint, rows_of, write_checkpoint
 from pgrun.store.logs import RunLog
 from pgrun.store.run import Run, Summary
@@ -25,7 +25,7 @@ class Recorder:
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
         self._last_updates = np.full(len(runs), np.inf)
         self._unwritten: list[tuple[int, Checkpoint | None, Summary]] = []
-        self._began = self.flushed_at = time.perf_counter()
+        self._began = self.flushed_at = working_clock()
         for row, run in enumerate(runs):
             run.write_summary(self._summary(row, "running"))
 
@@ -38,7 +38,7 @@ class Recorder:
             steps=int(counters.steps[row]),
             updates=int(counters.updates[row]),
             final_return=float(counters.recent_return[row]) if counters.episodes[row] else None,
-            seconds=self._earlier_seconds[row] + time.perf_counter() - self._began,
+            seconds=self._earlier_seconds[row] + working_clock() - self._began,
             error=error,
             device=self._population.backend.device,
         )
@@ -66,7 +66,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Logs first, so that a checkpoint never counts rows that are not on disk."""
-        seconds = time.perf_counter() - self.flushed_at
+        seconds = working_clock() - self.flushed_at
         for row, log_rows in self.metrics.drain(self._last_updates):
             self._logs[row].append(log_rows, seconds)
         for row, checkpoint, summary in self._unwritten:
@@ -79,4 +79,4 @@ class Recorder:
                 log.write_final_return(summary)
             run.write_summary(summary)
         self._unwritten.clear()
-        self.flushed_at = time.perf_counter()
+        self.flushed_at = working_clock()
