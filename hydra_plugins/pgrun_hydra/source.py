@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
+from pgrun.cli.hydra_internals import file_config_source, read_header, with_yaml_suffix
 from pgrun.errors import UsageError
 
 _TUNED = "experiment/tuned/"
@@ -21,7 +21,7 @@ class FolderSource(file_config_source.FileConfigSource):
         return "pgrun-folder"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = Path(self.path, with_yaml_suffix(config_path))
         try:
             content = path.read_bytes()
             text = content.decode(yaml.reader.Reader(content).encoding or "utf-8").lstrip("\ufeff")
@@ -29,7 +29,7 @@ class FolderSource(file_config_source.FileConfigSource):
         except (yaml.YAMLError, UnicodeError) as error:
             problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
             raise UsageError(f"{path} is not valid YAML in UTF-8 or UTF-16: {problem}") from None
-        header = self._get_header_dict(text)
+        header = read_header(text)
         if config_path.startswith(("experiment/", "tune/")):
             header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)

@@ -7,10 +7,11 @@ task function, a `pgrun.cli.task.SweepTask`.
 from collections.abc import Sequence
 from typing import Any
 
-from hydra._internal.core_plugins import basic_sweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
+
+from pgrun.cli.hydra_internals import basic_sweeper
 
 
 class PopulationSweeper(basic_sweeper.BasicSweeper):
@@ -23,9 +24,8 @@ class PopulationSweeper(basic_sweeper.BasicSweeper):
     def sweep(self, arguments: list[str]) -> Sequence[JobReturn]:
         assert self.hydra_context and self.launcher
         parser = OverridesParser.create(config_loader=self.hydra_context.config_loader)
-        (jobs,) = self.split_arguments(
-            parser.parse_overrides(self._parse_config() + arguments), None
-        )
+        in_config = [f"{key}={value}" for key, value in self.params.items()]
+        (jobs,) = self.split_arguments(parser.parse_overrides(in_config + arguments), None)
         if not isinstance(self.launcher, PopulationLauncher):
             self._task.prepare(jobs, 0)
         return self.launcher.launch(jobs, initial_job_idx=0)

@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pgrun.cli.hydra_internals import (
+    ConfigLoaderImpl,
+    create_config_search_path,
+    singletons,
+    unresolved,
+)
 from pgrun.config.messages import unknown_setting
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings
 from pgrun.errors import UsageError, missing_extra, suggest
@@ -36,9 +39,7 @@ BUILT_IN = Path(str(resources.files("pgrun.conf")))
 def own_hydra_state() -> Iterator[None]:
     """Hydra keeps its state in singletons. Set the caller's aside, in case it uses Hydra too."""
     kinds: tuple[type, ...] = (version.VersionBase, JobRuntime, HydraConfig)
-    callers = {
-        kind: Singleton._instances.pop(kind) for kind in kinds if kind in Singleton._instances
-    }
+    callers = {kind: singletons().pop(kind) for kind in kinds if kind in singletons()}
     try:
         version.setbase("1.3")
         setup_globals()
@@ -46,8 +47,8 @@ def own_hydra_state() -> Iterator[None]:
         yield
     finally:
         for kind in kinds:
-            Singleton._instances.pop(kind, None)
-        Singleton._instances.update(callers)
+            singletons().pop(kind, None)
+        singletons().update(callers)
 
 
 def quote_paths(arguments: Sequence[str]) -> list[str]:
@@ -186,21 +187,17 @@ class Composer:
 
 
 def _task_tree(config: DictConfig) -> Tree:
-    return {
-        str(key): OmegaConf.to_container(node) if OmegaConf.is_config(node) else node._value()
-        for key in config
-        if key != "hydra" and (node := cast(Any, config._get_node(key))) is not None
-    }
+    return {str(key): unresolved(config, key) for key in config if key != "hydra"}
 
 
 def resolved(tree: Tree, config: DictConfig) -> Tree:
     if "${" not in repr(tree):
         return tree
     HydraConfig.instance().set_config(config)
-    unresolved = OmegaConf.create(tree)
-    OmegaConf.copy_cache(config, unresolved)
+    job = OmegaConf.create(tree)
+    OmegaConf.copy_cache(config, job)
     try:
-        return cast(Tree, OmegaConf.to_container(unresolved, resolve=True))
+        return cast(Tree, OmegaConf.to_container(job, resolve=True))
     except OmegaConfBaseException as error:
         raise UsageError(" ".join(str(error).split())) from None
 

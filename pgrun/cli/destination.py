@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from omegaconf import DictConfig
 
+from pgrun.cli.hydra_internals import unresolved
 from pgrun.config.schema import defining_values
 from pgrun.errors import UsageError
 from pgrun.store import directory
@@ -23,9 +24,7 @@ class Destination(contextlib.ExitStack):
         super().__init__()
         hydras = config.hydra.sweep if is_sweep else config.hydra.run
         chosen = config.output_dir if config.output_dir is not None else hydras.dir
-        self._is_default = (
-            config.output_dir is None and hydras._get_node("dir")._value() == _DEFAULT
-        )
+        self._is_default = config.output_dir is None and unresolved(hydras, "dir") == _DEFAULT
         self.root = typed_path(str(chosen)).resolve()
         self._requeued = False
 

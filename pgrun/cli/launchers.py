@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from pgrun.cli.compose import Composer
+from pgrun.cli.hydra_internals import Callbacks
 
 # For each plugin: a key, the plugin's own default, and the value that pgrun puts in its place.
 _DEFAULTS: dict[str, list[tuple[str, Any, Any]]] = {

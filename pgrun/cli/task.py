@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pgrun.cli.compose import Composer, settings_of
 from pgrun.cli.destination import Destination
+from pgrun.cli.hydra_internals import value_or_error
 from pgrun.config.imports import working_directory_importable
 from pgrun.config.schema import Settings
 from pgrun.errors import UsageError
@@ -52,7 +53,7 @@ def surviving_failures(root: Path) -> Iterator[Callable[[Any], None]]:
 
     def note_failures(results: Any) -> None:
         for result in results or ():
-            error = getattr(result, "_return_value", None)
+            error = value_or_error(result)
             if isinstance(error, Exception) and not isinstance(error, JobFailedError):
                 print(f"The job {' '.join(result.overrides)} failed: {error}", file=sys.stderr)
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 
 import yaml
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import RunMode
@@ -13,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pgrun.cli.compose import Composer, own_hydra_state, quote_paths, settings_of, task_tree
 from pgrun.cli.destination import Destination
+from pgrun.cli.hydra_internals import Callbacks, unresolved
 from pgrun.cli.outcome import RunResult, conclude
 from pgrun.config.schema import MAX_RUNS, to_dict
 from pgrun.errors import UsageError
@@ -71,7 +71,8 @@ def _single_job(
         cores = usable_cores(settings.cores, fresh_process)
         train_runs(root, [run for run in runs if not run.is_finished], envs, cores)
         results = conclude(root, runs)
-        returned = JobReturn(overrides=arguments, status=JobStatus.COMPLETED, _return_value=results)
+        returned = JobReturn(overrides=arguments, status=JobStatus.COMPLETED)
+        returned.return_value = results
         callbacks.on_run_end(config=config, config_name=name, job_return=returned)
         return results
 
@@ -99,7 +100,7 @@ def _varied_keys(composer: Composer, config: DictConfig, arguments: Sequence[str
 def _sweep(
     composer: Composer, config: DictConfig, arguments: Sequence[str], fresh_process: bool
 ) -> list[RunResult]:
-    if config.hydra.sweep._get_node("subdir")._value() != ".":
+    if unresolved(config.hydra.sweep, "subdir") != ".":
         raise UsageError(
             "hydra.sweep.subdir has no effect: pgrun names each run by its settings and seed."
         )
