@@ -4,7 +4,6 @@ import contextlib
 import math
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,12 +19,11 @@ from pgrun.rollout.choose import make_rollout
 from pgrun.rollout.faults import find_faults
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import write_json
-from pgrun.sweep.planning import largest_piece, populations
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import usable_cores
 from pgrun.text import number, shown_path, span, table, typed_path
 
-# Episodes for each run in one go, which bounds the memory that their steps take.
+# Episodes in one go, which bounds the memory that their steps take.
 _EPISODES_AT_ONCE = 50
 
 
@@ -44,30 +42,28 @@ def evaluate(
         for run in runs:
             if not run.has_checkpoint:
                 print(f"Skipped {shown_path(run.path)}, which has no checkpoint.", file=sys.stderr)
-    saved = {run.path: open_saved(run.path, which, trust) for run in ready or runs}
+    saved = [open_saved(run.path, which, trust) for run in ready or runs]
+    if video:
+        record(open_only_run(root, which, trust), greedy, typed_path(video))
 
-    rows = {}
-    with repeatable_numerics(any(one.run.settings.uses_torch for one in saved.values())):
-        if video:
-            record(open_only_run(root, which, trust), greedy, typed_path(video))
-        for group in populations([one.run for one in saved.values()]):
-            try:
-                for one, returns in _play([saved[run.path] for run in group], episodes, greedy):
-                    rows[one.run.path] = _save(one, returns, which, greedy)
-            except Exception as error:
-                if len(saved) == 1:
-                    raise
-                print(
-                    error if isinstance(error, UsageError) else traceback.format_exc(),
-                    file=sys.stderr,
-                )
+    lines, failures = [], 0
+    for one in saved:
+        try:
+            lines.append(_save(one, _play(one, episodes, greedy), which, greedy))
+        except Exception as error:
+            if len(saved) == 1:
+                raise
+            print(
+                error if isinstance(error, UsageError) else traceback.format_exc(), file=sys.stderr
+            )
+            lines.append([shown_path(one.run.path), "-", "not evaluated", "-"])
+            failures += 1
     print(
         f"{episodes} {'greedy' if greedy else 'sampled'} episodes of checkpoint {which}, in eval.json"
     )
-    lines = [rows.get(path, [shown_path(path), "-", "not evaluated", "-"]) for path in saved]
     print(table([["run", "trained episodes", "mean return", "95% interval"], *lines], 1))
-    if len(rows) < len(saved):
-        raise UsageError(f"{len(saved) - len(rows)} of {len(saved)} runs could not be evaluated.")
+    if failures:
+        raise UsageError(f"{failures} of {len(saved)} runs could not be evaluated.")
 
 
 def _save(saved: Saved, returns: np.ndarray, which: str, greedy: bool) -> list[str]:
@@ -91,23 +87,19 @@ def _save(saved: Saved, returns: np.ndarray, which: str, greedy: bool) -> list[s
     ]
 
 
-def _play(
-    saved: Sequence[Saved], episodes: int, greedy: bool
-) -> Iterator[tuple[Saved, np.ndarray]]:
-    env = inspect_env(replace(saved[0].run.settings.env, compiled=False))
-    most = min(largest_piece([one.run for one in saved], env, "cpu"), 8)
-    for first in range(0, len(saved), most):
-        part = saved[first : first + most]
-        runs, policy = [one.run.settings for one in part], restore(part, env)
-        seeds, returns = np.array([run.seed for run in runs]), []
-        rollout = make_rollout(runs[0], policy, env, usable_cores(None, fresh_process=True), greedy)
-        with contextlib.closing(rollout):
-            for done in range(0, episodes, _EPISODES_AT_ONCE):
-                counts = np.full_like(seeds, min(_EPISODES_AT_ONCE, episodes - done))
-                played = rollout.play(Request(TESTING, seeds, np.full_like(seeds, done), counts))
-                for row, fault in find_faults(
-                    played, np.zeros(len(part)), np.full_like(seeds, done)
-                ).items():
-                    raise UsageError(f"{shown_path(part[row].run.path)}: {fault}")
-                returns.append(played.episode_returns.reshape(len(part), -1))
-        yield from zip(part, np.concatenate(returns, axis=1), strict=True)
+def _play(saved: Saved, episodes: int, greedy: bool) -> np.ndarray:
+    settings, cores = saved.run.settings, usable_cores(None, fresh_process=True)
+    env, returns = inspect_env(replace(settings.env, compiled=False)), []
+    with (
+        repeatable_numerics(settings.uses_torch),
+        contextlib.closing(
+            make_rollout(settings, restore(saved, env), env, cores, greedy)
+        ) as rollout,
+    ):
+        for done in range(0, episodes, _EPISODES_AT_ONCE):
+            count = min(_EPISODES_AT_ONCE, episodes - done)
+            played = rollout.play(Request.for_one_run(TESTING, settings.seed, done, count))
+            if faults := find_faults(played, np.zeros(1), np.array([done])):
+                raise UsageError(f"{shown_path(saved.run.path)}: {faults[0]}")
+            returns.append(played.episode_returns)
+    return np.concatenate(returns)

@@ -70,17 +70,13 @@ def _mid_training(policies: Sequence[Kept]) -> Kept:
     return scored[max(first_past - 1, 0)][1]
 
 
-def restore(saved: Sequence[Saved], env: EnvFacts, threads: int = 1) -> Policy:
-    """A population on the CPU, with a row for each saved policy."""
-    settings = [one.run.settings for one in saved]
-    check(settings[0], env)  # a checkpoint can name any size
+def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
+    """As a population of one, on the CPU."""
+    settings = saved.run.settings
+    check(settings, env)  # a checkpoint can name any size
     policy = Policy(
-        settings, env.observation_shape, env.actions, Backend(settings[0], "cpu", threads)
+        [settings], env.observation_shape, env.actions, Backend(settings, "cpu", threads)
     )
-    (needed,) = rows_of(policy.state(), np.array([0]))
-    for one in saved:
-        check_fit(one.run.path, one.kept.tensors, needed)
-    policy.load_state(
-        {name: np.stack([one.kept.tensors[name] for one in saved]) for name in needed}
-    )
+    check_fit(saved.run.path, saved.kept.tensors, *rows_of(policy.state(), np.array([0])))
+    policy.load_state({name: value[None] for name, value in saved.kept.tensors.items()})
     return policy

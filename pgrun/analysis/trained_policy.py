@@ -32,7 +32,7 @@ class TrainedPolicy(nn.Module):
         super().__init__()
         facts = inspect_env(saved.run.settings.env)
         with repeatable_numerics():
-            policy = restore([saved], facts)
+            policy = restore(saved, facts)
             self.network = policy.network.module(0)
         self.env: dict[str, Any] = to_dict(saved.run.settings)["env"]
         self.observation_space, self.action_space = facts.observation_space, facts.action_space

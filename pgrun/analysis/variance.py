@@ -43,7 +43,7 @@ def compare_estimators(
 def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
     settings = replace(saved.run.settings, update="batch")  # the policy and the critic stand still
     env, cores = inspect_env(settings.env), usable_cores(None, fresh_process=True)
-    policy, backend = restore([saved], env, cores.count), Backend(settings, "cpu", cores.count)
+    policy, backend = restore(saved, env, cores.count), Backend(settings, "cpu", cores.count)
     _check_size(batches * policy.network.parameters.size, "gradients")
     with contextlib.closing(make_rollout(settings, policy, env, cores)) as rollout:
         drawn = _draw(rollout, settings, batches + _FITTING_BATCHES, batch_size)
@@ -75,9 +75,10 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
 
 
 def _draw(rollout: Rollout, settings: Settings, batches: int, batch_size: int) -> list[Batch]:
-    seed, size, drawn = np.array([settings.seed]), np.array([batch_size]), []
-    for first in np.arange(batches)[:, None] * batch_size:
-        request = Request(ANALYSIS, seed, first, size, shared_start=settings.shared_start)
+    drawn = []
+    for first in range(0, batches * batch_size, batch_size):
+        request = Request.for_one_run(ANALYSIS, settings.seed, first, batch_size)
+        request = request._replace(shared_start=settings.shared_start)
         drawn.append(rollout.policy.as_seen(rollout.play(request)))
         _check_size(batches * len(drawn[0].rewards) * rollout.env.values_per_step, "episodes")
     return drawn

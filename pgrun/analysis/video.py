@@ -31,7 +31,7 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         os.environ.setdefault(variable, "dummy")  # frames need neither a window nor sound
     settings = saved.run.settings
     env = inspect_env(settings.env)
-    policy = restore([saved], env)
+    policy = restore(saved, env)
     rollout = GymRollout(policy, env, settings, Cores(), greedy, render_mode="rgb_array")
     writer: Any = None
 
@@ -55,7 +55,7 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
     rollout.player.after_each_step = add_frame
     with contextlib.ExitStack() as stack, contextlib.closing(rollout):
         try:
-            rollout.play(Request(TESTING, np.array([settings.seed]), np.array([0]), np.array([1])))
+            rollout.play(Request.for_one_run(TESTING, settings.seed, 0, 1))
         except gym.error.DependencyNotInstalled as error:
             raise explain_dependency(error) from None
     print(f"Recorded {shown_path(path)}")

@@ -29,7 +29,11 @@ def observation_flattener(space: Space) -> Flattener:
     """As `gymnasium.spaces.flatten`, which would let a wrong shape or a wrong state through."""
     flatten = _flattener(space)
 
+    vector = space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
+
     def checked(observation: Any) -> np.ndarray:
+        if type(observation) is np.ndarray and observation.shape == vector:  # by far the most usual
+            return observation
         try:
             return flatten(observation)
         except (ValueError, TypeError, LookupError):

@@ -5,7 +5,7 @@
 It is a sum over time and a mean over the N episodes. β is the entropy bonus.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,8 @@ class SurrogateTerms(NamedTuple):
     actions: PerStep
     allowed: PerStep
     weights: PerStep
-    entropy_bonus: PerRun[Any]
-    num_episodes: PerRun[Any]
+    entropy_bonus: PerRun
+    num_episodes: PerRun
     # Filled in along with the slopes, for the metrics.
     log_probs: PerStep
     entropy: PerStep

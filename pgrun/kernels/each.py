@@ -22,29 +22,30 @@ import numpy as np
 from pgrun.kernels.link import Function, kernel
 
 Item = TypeVar("Item")
-PerStep = Annotated[np.ndarray, "[steps]"]
-PerEpisode = Annotated[Item, "[episodes]"]  # under each_episode, that episode's entry
-PerRun = Annotated[Item, "[run]"]
+PerStep = Annotated[np.ndarray, "[_steps]"]
+PerEpisode = Annotated[Item, "[_episodes]"]  # under each_episode, that episode's entry
+PerRun = Annotated[Item, "[_run]"]
 
+# Underscores keep these names apart from a function's own arguments.
 _EACH_RUN = """
 def {name}(_lengths, _counts, {arguments}):
-    episode = step = 0
-    for run in range(len(_counts)):
-        episodes, first = slice(episode, episode + _counts[run]), step
-        for length in _lengths[episodes]:
-            step += length
-        steps, episode = slice(first, step), episode + _counts[run]
-        if _counts[run]:
+    _episode = _step = 0
+    for _run in range(len(_counts)):
+        _episodes, _first = slice(_episode, _episode + _counts[_run]), _step
+        for _length in _lengths[_episodes]:
+            _step += _length
+        _steps, _episode = slice(_first, _step), _episode + _counts[_run]
+        if _counts[_run]:
             function({parts})
 """
 _EACH_EPISODE = """
 def {name}(_lengths, _counts, {arguments}):
-    episodes = step = 0
-    for run in range(len(_counts)):
-        for _ in range(_counts[run]):
-            steps = slice(step, step + _lengths[episodes])
+    _episodes = _step = 0
+    for _run in range(len(_counts)):
+        for _ in range(_counts[_run]):
+            _steps = slice(_step, _step + _lengths[_episodes])
             function({parts})
-            episodes, step = episodes + 1, step + _lengths[episodes]
+            _episodes, _step = _episodes + 1, _step + _lengths[_episodes]
 """
 
 
@@ -81,7 +82,7 @@ class Layout(NamedTuple):
 
 
 class ForEach:
-    """Writes the loop around `function` when first called. `replace` is as in `link`."""
+    """Writes the loop around `function` when first called. `replace` is as in `kernel`."""
 
     def __init__(self, loop: str, function: Function, **replace: Any) -> None:
         self._loop, self.function, self._replace = loop, function, replace
@@ -131,7 +132,7 @@ def _cut(annotation: Any) -> str:
 
 def take(arrays: Any, steps: np.ndarray, episodes: np.ndarray | None = None) -> Any:
     """A NamedTuple with only these rows of its PerStep and PerEpisode fields."""
-    rows = {"[steps]": steps, "[episodes]": episodes}
+    rows = {"[_steps]": steps, "[_episodes]": episodes}
     return arrays._make([
         value if (chosen := rows.get(cut)) is None else value.take(chosen, 0)
         for value, cut in zip(arrays, _cuts_of(arrays.__class__), strict=True)
@@ -144,7 +145,7 @@ def _cuts_of(kind: Any) -> list[str]:
 
 
 @each_run
-def add_rows(table: PerStep, sums: PerRun[np.ndarray]) -> None:
+def add_rows(table: PerStep, sums: PerRun) -> None:
     for row in table:
         for column in range(len(sums)):
             sums[column] += row[column]

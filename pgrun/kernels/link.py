@@ -1,6 +1,6 @@
 """Turn plain Python functions into cached kernels.
 
-Kernels and users' dynamics carry no Numba decorators. `link` copies a function together with all
+Kernels and users' dynamics carry no Numba decorators. `kernel` copies a function together with all
 that it calls and compiles the copies, so the source still runs as Python. Numba's disk cache watches
 only a function's own file, so each copy is named after a digest of all the code and constants that
 it reaches: an edit anywhere gives a new cache entry, and no two programs ever share one.
@@ -11,7 +11,7 @@ import functools
 import hashlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -41,10 +41,12 @@ def inlined(function: Function) -> Function:
     return function
 
 
-def link(function: Function, replace: Mapping[str, Any]) -> Any:
-    """Compile a copy of `function`, and copies of the functions that it calls.
+def kernel(function: Function, **replace: Any) -> Function:
+    """`function` as machine code that releases the GIL. It compiles, or loads, on first call.
 
-    `replace` gives other values to global names in pgrun's own code.
+    `replace` gives other values to global names in pgrun's own code. Call a kernel with one set of
+    types only: Numba numbers a function's cache files without a lock, so two processes that compile
+    different signatures at once could swap them.
     """
 
     def link_value(value: Any, names: tuple[str, ...]) -> tuple[Any, str]:
@@ -105,16 +107,7 @@ def link(function: Function, replace: Mapping[str, Any]) -> Any:
         copy.__dict__.update(source.__dict__)
         return _compile(copy), digest
 
-    return link_value(function, ())[0]
-
-
-def kernel(function: Function, **replace: Any) -> Function:
-    """`function` as machine code that releases the GIL. It compiles, or loads, on first call.
-
-    Call it with one set of types only. Numba numbers a function's cache files without a lock, so
-    two processes that compile different signatures at once could swap them.
-    """
-    compiled = link(function, replace)
+    compiled = link_value(function, ())[0]
     # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
     with contextlib.suppress(RuntimeError):
         if not compiled.py_func.__qualname__.endswith(_UNCACHEABLE):

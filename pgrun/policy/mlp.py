@@ -1,7 +1,7 @@
 """The compiled multilayer perceptron: the CPU's fast network."""
 
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,23 +19,17 @@ _STEP_OVERHEAD = 1000  # in multiply-adds
 _FEWEST_STEPS_IN_A_PART, _MOST_PARTS = 128, 16
 
 
+# `run` is whose parameters a part of the batch goes through.
 @each_run
-def _forward(
-    mlp: Mlp, parameters: np.ndarray, owner: PerRun[int], inputs: PerStep, outputs: PerStep
-) -> None:
-    forward(mlp, parameters[owner], inputs, outputs)
+def _forward(mlp: Mlp, parameters: Any, run: PerRun, inputs: PerStep, outputs: PerStep) -> None:
+    forward(mlp, parameters[run], inputs, outputs)
 
 
 @each_run
 def _vjp(
-    mlp: Mlp,
-    parameters: np.ndarray,
-    owner: PerRun[int],
-    inputs: PerStep,
-    slopes: PerStep,
-    gradient: PerRun[np.ndarray],
+    mlp: Mlp, parameters: Any, run: PerRun, inputs: PerStep, slopes: PerStep, sums: PerRun
 ) -> None:
-    vjp(mlp, parameters[owner], inputs, slopes, gradient)
+    vjp(mlp, parameters[run], inputs, slopes, sums)
 
 
 class CompiledMlp(Network):
@@ -72,12 +66,10 @@ class CompiledMlp(Network):
     def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
         gradient = np.zeros(self.parameters.shape, np.float32)
         if len(inputs) < 2 * self._part_steps:
-            mlp = self.for_thread()
-            return _vjp(layout, mlp, self.parameters, self._runs, inputs, slopes, gradient)
+            return _vjp(
+                layout, self.for_thread(), self.parameters, self._runs, inputs, slopes, gradient
+            )
         parts = self._parts(layout)
-        if len(parts.lengths) == len(gradient):
-            self._share(_vjp, parts, inputs, slopes, gradient)
-            return gradient
         by_part = np.zeros((len(parts.lengths), len(gradient[0])), np.float32)
         self._share(_vjp, parts, inputs, slopes, by_part)
         return add_rows(Layout.of_runs(parts.counts), by_part, gradient)

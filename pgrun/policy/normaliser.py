@@ -14,9 +14,7 @@ COUNT, MEAN, VARIANCE = range(3)
 
 
 @inlined
-def standardise(
-    values: PerStep, shift: PerRun[np.ndarray], scale: PerRun[np.ndarray], result: PerStep
-) -> None:
+def standardise(values: PerStep, shift: PerRun, scale: PerRun, result: PerStep) -> None:
     for row in range(len(values)):
         for column in range(len(shift)):
             value = (values[row, column] - shift[column]) * scale[column]
@@ -27,12 +25,7 @@ _standardise = each_run(standardise)
 
 
 @each_run
-def _merge(
-    values: PerStep,
-    moments: PerRun[np.ndarray],
-    shift: PerRun[np.ndarray],
-    scale: PerRun[np.ndarray],
-) -> None:
+def _merge(values: PerStep, moments: PerRun, shift: PerRun, scale: PerRun) -> None:
     """Chan, Golub and LeVeque's pairwise formula, for blocks of rows that stay in cache."""
     for start in range(0, len(values), 256):
         block = values[start : start + 256]

@@ -11,6 +11,7 @@ from pgrun.envs.actions import Actions
 from pgrun.kernels.each import Layout
 from pgrun.kernels.randomness import POLICY_WEIGHTS, derived_seed
 from pgrun.kernels.threads import Threads
+from pgrun.policy.compiled_policy import MOST_AT_ONCE, CompiledPolicy
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.network import Architecture, Forward, Network
 from pgrun.policy.normaliser import Normaliser
@@ -73,6 +74,16 @@ class Policy:
         if run.init.bias is not None:
             weights[-self.actions.outputs :] = run.init.bias
         return np.concatenate([weights, self._log_std(run)])
+
+    def compiled(self, thread: int = 0) -> CompiledPolicy:
+        """It shares this policy's arrays, so it follows every update."""
+        network, normaliser = self.network, self.normaliser
+        assert isinstance(network, CompiledMlp)
+        mlp, room = (
+            network.for_thread(thread),
+            np.empty((MOST_AT_ONCE, normaliser.size), np.float32),
+        )
+        return CompiledPolicy(mlp, network.parameters, normaliser.shift, normaliser.scale, room)
 
     def frozen(self) -> Forward:
         """From raw observations to outputs, until the policy next changes."""

@@ -22,6 +22,10 @@ class Request(NamedTuple):
     by_steps: bool = False
     shared_start: bool = False
 
+    @classmethod
+    def for_one_run(cls, purpose: int, seed: int, first: int, episodes: int) -> "Request":
+        return cls(purpose, np.array([seed]), np.array([first]), np.array([episodes]))
+
 
 def episode_keys(request: Request, run: int, index: int) -> tuple[np.uint64, np.uint64]:
     """The random streams of the environment and of the actions, for a run's episode in this batch."""

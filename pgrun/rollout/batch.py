@@ -21,12 +21,12 @@ class Batch(NamedTuple):
     rewards: PerStep
     t: PerStep  # the time within the episode, from 0
 
-    lengths: PerEpisode[np.ndarray]
-    episode_returns: PerEpisode[np.ndarray]  # undiscounted
-    terminated: PerEpisode[np.ndarray]  # false where only a time limit ended the episode
-    final_observations: PerEpisode[np.ndarray]
+    lengths: PerEpisode
+    episode_returns: PerEpisode  # undiscounted
+    terminated: PerEpisode  # false where only a time limit ended the episode
+    final_observations: PerEpisode
 
-    counts: PerRun[np.ndarray]  # N, the number of episodes
+    counts: PerRun  # N, the number of episodes
 
     @property
     def layout(self) -> Layout:

@@ -5,6 +5,8 @@ from pgrun.envs.catalogue import EnvFacts
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Rollout
+from pgrun.rollout.compiled import CompiledRollout, TorchRollout
+from pgrun.rollout.workers import GymRollout
 from pgrun.system.processes import Cores
 
 
@@ -12,10 +14,6 @@ def make_rollout(
     settings: Settings, policy: Policy, env: EnvFacts, cores: Cores, greedy: bool = False
 ) -> Rollout:
     if not env.dynamics:
-        from pgrun.rollout.workers import GymRollout
-
         return GymRollout(policy, env, settings, cores, greedy)
-    from pgrun.rollout.compiled import CompiledRollout, TorchRollout
-
     kind = CompiledRollout if isinstance(policy.network, CompiledMlp) else TorchRollout
     return kind(policy, env, greedy)

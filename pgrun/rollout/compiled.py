@@ -6,54 +6,39 @@ import functools
 import numpy as np
 
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.envs.dynamics import Dynamics
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import Function, kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
-from pgrun.rollout import episode_loop
 from pgrun.rollout.base import Request, Rollout, just_enough
 from pgrun.rollout.batch import Batch, empty_batch, enlarged, join
-from pgrun.rollout.episode_loop import LOCKSTEP_EPISODES, CompiledPolicy, Games
+from pgrun.rollout.episode_loop import Games, act, look, play, sort_steps, start
 
 _STEP_COST = 500  # of sampling and physics, in the multiply-adds that `Threads` counts
-
-
-@functools.cache
-def _linked(function: Function, dynamics: Dynamics) -> Function:
-    return kernel(function, reset=dynamics.reset, step=dynamics.step, observe=dynamics.observe)
 
 
 class _Buffers:
     """One thread's games and log, which grow as needed."""
 
-    games: Games
-
     def __init__(self, env: EnvFacts) -> None:
         self._env, self.log = env, empty_batch(env, 0, 0)
-        self._make_games(0, 0)
+        self.games = self._new_games(np.empty(0, np.int64))
 
     def make_room(self, steps: int, episodes: int) -> None:
-        self.log = enlarged(self._env, self.log, steps, episodes)
-        if episodes > len(self.games.runs):
-            self._make_games(len(self.log.rewards), len(self.log.lengths))
-        elif steps > len(self.games.order):
-            rows = np.resize(self.games.episode_of_row, len(self.log.rewards))
-            self.games = self.games._replace(episode_of_row=rows, order=np.empty_like(rows))
+        """Games in progress survive more steps, but not more episodes."""
+        if (log := enlarged(self._env, self.log, steps, episodes)) is not self.log:
+            self.log, rows = log, np.resize(self.games.episode_of_row, len(log.rewards))
+            games = self._new_games(rows) if episodes > len(self.games.runs) else self.games
+            self.games = games._replace(episode_of_row=rows, order=np.empty_like(rows))
 
-    def _make_games(self, steps: int, episodes: int) -> None:
+    def _new_games(self, rows: np.ndarray) -> Games:
         assert self._env.dynamics
-        self.games = Games(
-            limit=self._env.max_episode_steps,
-            runs=np.empty(episodes, np.int64),
-            states=np.empty((episodes, self._env.dynamics.state_size)),
-            env_streams=np.empty((episodes, 1), np.uint64),
-            action_streams=np.empty((episodes, 1), np.uint64),
-            playing=np.empty(episodes, np.int64),
-            action=np.empty(self._env.actions.size),
-            episode_of_row=np.empty(steps, np.int64),
-            order=np.empty(steps, np.int64),
-        )
+        episodes = len(self.log.lengths)
+        runs, playing = np.empty((2, episodes), np.int64)
+        env_streams, action_streams = np.empty((2, episodes, 1), np.uint64)
+        states = np.empty((episodes, self._env.dynamics.state_size))
+        limit, action = self._env.max_episode_steps, np.empty(self._env.actions.size)
+        return Games(limit, runs, states, env_streams, action_streams, playing, action, rows, rows)
 
     def batch(self, steps: int, episodes: int) -> Batch:
         return take(self.log, self.games.order[:steps], np.arange(episodes))
@@ -64,6 +49,11 @@ class _DynamicsRollout(Rollout):
         super().__init__(policy, env, greedy)
         self._expected_length = float(min(env.max_episode_steps, 1000))
         self._none = np.zeros(len(policy.network.parameters), np.int64)
+
+    def _linked(self, function: Function) -> Function:
+        dynamics = self.env.dynamics
+        assert dynamics
+        return kernel(function, reset=dynamics.reset, step=dynamics.step, observe=dynamics.observe)
 
     @abc.abstractmethod
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
@@ -89,23 +79,15 @@ class CompiledRollout(_DynamicsRollout):
 
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
-        assert env.dynamics and isinstance(policy.network, CompiledMlp)
-        self._network = policy.network
-        self._for_threads: dict[int, tuple[_Buffers, CompiledPolicy]] = {}
+        assert isinstance(policy.network, CompiledMlp)
+        self._threads, self._step_cost = (
+            policy.network.threads,
+            policy.network.step_cost + _STEP_COST,
+        )
+        self._for_thread = functools.cache(lambda thread: (_Buffers(env), policy.compiled(thread)))
         (buffers, compiled), none = self._for_thread(0), self._none
-        self._play = unchecked(
-            _linked(episode_loop.play, env.dynamics), Request(0, none, none, none), none, 0, 0,
-            buffers.games, buffers.log, self.sampler, compiled,
-        )  # fmt: skip
-
-    def _for_thread(self, thread: int) -> tuple[_Buffers, CompiledPolicy]:
-        if thread not in self._for_threads:
-            network, normaliser = self._network, self.policy.normaliser
-            self._for_threads[thread] = _Buffers(self.env), CompiledPolicy(
-                network.for_thread(thread), network.parameters, normaliser.shift, normaliser.scale,
-                np.empty((LOCKSTEP_EPISODES, normaliser.size), np.float32),
-            )  # fmt: skip
-        return self._for_threads[thread]
+        example = Request(0, none, none, none), none, 0, 0, buffers.games, buffers.log
+        self._play = unchecked(self._linked(play), *example, self.sampler, compiled)
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
         def job(thread: int, first: int, stop: int) -> Batch:
@@ -120,8 +102,8 @@ class CompiledRollout(_DynamicsRollout):
                 room = len(log.rewards) + 1  # playing them again gives the same episodes
 
         episodes = sum(request.sizes.tolist())
-        work = self._expected_length * episodes * (self._network.step_cost + _STEP_COST)
-        batch = join(self._network.threads.share(job, episodes, work), request.sizes)
+        work = self._expected_length * episodes * self._step_cost
+        batch = join(self._threads.share(job, episodes, work), request.sizes)
         self._expected_length = len(batch.rewards) / episodes
         return batch
 
@@ -132,11 +114,12 @@ class TorchRollout(_DynamicsRollout):
     torch rounds by the size of the batch, so nothing here may depend on earlier batches.
     """
 
+    @functools.cached_property
+    def _kernels(self) -> list[Function]:
+        return [self._linked(function) for function in (start, look, act, sort_steps)]
+
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
-        start, look, act, sort_steps = (
-            _linked(getattr(episode_loop, name), self.env.dynamics)
-            for name in ("start", "look", "act", "sort_steps")
-        )
+        start, look, act, sort_steps = self._kernels
         forward, buffers = self.policy.frozen(), _Buffers(self.env)
         episodes = count = int(request.sizes.sum())
         buffers.make_room(0, episodes)

@@ -9,17 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgrun.kernels.link import inlined
+from pgrun.policy.compiled_policy import MOST_AT_ONCE, CompiledPolicy, outputs_for
 from pgrun.policy.distribution import Sampler, sample
-from pgrun.policy.mlp_kernels import Mlp, forward
-from pgrun.policy.normaliser import standardise
 from pgrun.rollout.base import Request, episode_keys
 from pgrun.rollout.batch import Batch
 
 reset: Any = None
 step: Any = None
 observe: Any = None
-
-LOCKSTEP_EPISODES = 32
 
 
 class Games(NamedTuple):
@@ -34,14 +31,6 @@ class Games(NamedTuple):
     action: np.ndarray  # the one that is being taken
     episode_of_row: np.ndarray  # for each row of the log
     order: np.ndarray  # the log's rows, sorted by episode and time
-
-
-class CompiledPolicy(NamedTuple):
-    mlp: Mlp
-    parameters: np.ndarray  # [runs, size]
-    shift: np.ndarray  # the normaliser's
-    scale: np.ndarray
-    inputs: np.ndarray  # room for one step's standardised observations
 
 
 def start(
@@ -77,9 +66,8 @@ def act(sampler: Sampler, games: Games, playing: np.ndarray, t: int, log: Batch,
     going = 0
     for episode in playing:
         noise, reward, ended = games.action_streams[episode], 0.0, True
-        if sample(
-            sampler, log.outputs[row], log.allowed[row], noise, log.actions[row], games.action
-        ):
+        outputs, allowed, action = log.outputs[row], log.allowed[row], log.actions[row]
+        if sample(sampler, outputs, allowed, noise, action, games.action):
             result = step(games.states[episode], games.action, games.env_streams[episode])
             reward, ended = float(result[0]), bool(result[1])
         games.episode_of_row[row], log.t[row], log.rewards[row] = episode, t, reward
@@ -118,21 +106,15 @@ def play(
     row, group = 0, 0
     while group < stop - first:
         run, end = games.runs[group], group + 1
-        while end < min(group + LOCKSTEP_EPISODES, stop - first) and games.runs[end] == run:
+        while end < min(group + MOST_AT_ONCE, stop - first) and games.runs[end] == run:
             end += 1
         count, t = end - group, 0
         while count:
             if row + count > len(log.rewards):
                 return -1
-            playing, inputs = (
-                games.playing[group : group + count],
-                log.observations[row : row + count],
-            )
-            look(games, playing, inputs)
-            if policy.shift.size:
-                standardise(inputs, policy.shift[run], policy.scale[run], policy.inputs)
-                inputs = policy.inputs[:count]
-            forward(policy.mlp, policy.parameters[run], inputs, log.outputs[row : row + count])
+            playing, rows = games.playing[group : group + count], slice(row, row + count)
+            look(games, playing, log.observations[rows])
+            outputs_for(policy, run, log.observations[rows], log.outputs[rows])
             row, t, count = row + count, t + 1, act(sampler, games, playing, t, log, row)
         group = end
     sort_steps(games, log, stop - first)

@@ -15,10 +15,9 @@ from pgrun.envs.observations import observation_flattener
 from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import kernel, unchecked
+from pgrun.policy.compiled_policy import CompiledPolicy, outputs_for
 from pgrun.policy.distribution import Sampler, sample
 from pgrun.policy.mlp import CompiledMlp
-from pgrun.policy.mlp_kernels import Mlp, forward
-from pgrun.policy.normaliser import standardise
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episode_keys
 from pgrun.rollout.batch import Batch, empty_batch, enlarged
@@ -33,26 +32,15 @@ _episode_keys, _sample = kernel(episode_keys), kernel(sample)
 
 @kernel
 def _act(
-    mlp: Mlp,
-    parameters: np.ndarray,
-    shift: np.ndarray,
-    scale: np.ndarray,
-    standardised: np.ndarray,
+    policy: CompiledPolicy,
     sampler: Sampler,
     rng: np.ndarray,
     bounded: np.ndarray,
-    observations: np.ndarray,
-    outputs: np.ndarray,
-    allowed: np.ndarray,
-    actions: np.ndarray,
+    log: Batch,
     row: int,
 ) -> bool:
-    inputs = observations[row : row + 1]
-    if len(shift):
-        standardise(inputs, shift, scale, standardised)
-        inputs = standardised
-    forward(mlp, parameters, inputs, outputs[row : row + 1])
-    return sample(sampler, outputs[row], allowed[row], rng, actions[row], bounded)
+    outputs_for(policy, 0, log.observations[row : row + 1], log.outputs[row : row + 1])
+    return sample(sampler, log.outputs[row], log.allowed[row], rng, log.actions[row], bounded)
 
 
 class GymPlayer:
@@ -110,19 +98,15 @@ class GymPlayer:
 
     def _actor(self) -> Callable[[int], bool]:
         """Acts on the observation in a row of the log."""
-        network, normaliser, log = self._policy.network, self._policy.normaliser, self._log
-        if isinstance(network, CompiledMlp):
-            arguments = (
-                network.for_thread(), network.parameters[0], normaliser.shift[0],
-                normaliser.scale[0], np.empty_like(normaliser.shift), self._sampler, self._rng,
-                self._bounded, log.observations, log.outputs, log.allowed, log.actions,
-            )  # fmt: skip
+        log = self._log
+        if isinstance(self._policy.network, CompiledMlp):
+            arguments = self._policy.compiled(), self._sampler, self._rng, self._bounded, log
             self._act_kernel = self._act_kernel or unchecked(_act, *arguments, 0)
             return functools.partial(self._act_kernel, *arguments)
-        outputs_for = self._policy.frozen()
+        forward = self._policy.frozen()
 
         def act(row: int) -> bool:
-            log.outputs[row] = outputs_for(log.observations[row : row + 1], _ONE_STEP)
+            log.outputs[row] = forward(log.observations[row : row + 1], _ONE_STEP)
             outputs, allowed, action = log.outputs[row], log.allowed[row], log.actions[row]
             return _sample(self._sampler, outputs, allowed, self._rng, action, self._bounded)
 
@@ -139,9 +123,7 @@ class GymPlayer:
             if row == len(log.rewards):
                 self._make_room(row + 1, 0)
                 log = self._log
-            log.observations[row] = flatten(
-                observation
-            )  # a copy: the environment may reuse its array
+            log.observations[row] = flatten(observation)
             if self._env.has_mask:
                 log.allowed[row] = self._checked_mask(info)
             if not self._act(row):
@@ -157,10 +139,8 @@ class GymPlayer:
         rows = slice(first_row, first_row + len(rewards))
         log.rewards[rows], log.t[rows] = rewards, np.arange(len(rewards))
         log.lengths[episode], log.episode_returns[episode] = len(rewards), sum(rewards)
-        log.terminated[episode], log.final_observations[episode] = (
-            bool(terminated),
-            flatten(observation),
-        )
+        log.terminated[episode] = bool(terminated)
+        log.final_observations[episode] = flatten(observation)
         return len(rewards)
 
     def _checked_mask(self, info: dict[str, Any]) -> np.ndarray:

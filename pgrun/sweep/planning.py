@@ -54,7 +54,7 @@ def _trains_alone(settings: Settings, device: str) -> bool:
     return bool(is_users) or (settings.uses_torch and device == "cpu")
 
 
-def largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
+def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
     shared = runs[0].settings
     if _trains_alone(shared, device):
         return 1
@@ -82,7 +82,7 @@ def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Pie
         shared = group[0].settings
         env = envs(shared)
         device = choose_device(shared, parameter_count(shared, env))
-        count = -(-len(group) // largest_piece(group, env, device))
+        count = -(-len(group) // _largest_piece(group, env, device))
         # With many populations there is work for every core already, and splitting only adds overhead.
         if device == "cpu" and (count > 1 or len(groups) < 2 * cores):
             count = min(count + -count % cores, len(group))

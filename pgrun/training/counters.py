@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,9 +22,7 @@ COUNTERS = np.dtype([
 
 
 @each_run
-def _count(
-    lengths: PerEpisode[np.ndarray], returns: PerEpisode[np.ndarray], own: PerRun[Any]
-) -> None:
+def _count(lengths: PerEpisode, returns: PerEpisode, own: PerRun) -> None:
     for index in range(len(lengths)):
         if lengths[index]:
             own.recent[own.episodes % RECENT_EPISODES] = returns[index]

@@ -1,7 +1,6 @@
 """Each update's metrics, kept in memory until they are written. docs/metrics.md defines them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -29,8 +28,8 @@ def _measure(
     baseline: PerStep,
     gradient_norm: PerRun[float],
     rate: PerRun[float],
-    counters: PerRun[Any],
-    row: PerRun[Any],
+    counters: PerRun,
+    row: PerRun,
 ) -> None:
     objective, entropy, squared_return, squared_error = 0.0, 0.0, 0.0, 0.0
     for t in range(len(returns)):

@@ -1,6 +1,6 @@
 """The policies kept beside the last: the first, the best, and one at each tenth of the budget."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,25 +16,24 @@ _PERIODS = 10
 _BEST = np.dtype([("episodes", "i8"), ("recent_return", "f8"), ("score_to_beat", "f8")])
 
 
+class _Arrays(NamedTuple):
+    parameters: PerRun
+    moments: PerRun
+
+
 @each_run
 def _keep_if_best(
-    returns: PerEpisode[np.ndarray],
-    counters: PerRun[Any],
-    best: PerRun[Any],
-    parameters: PerRun[np.ndarray],
-    best_parameters: PerRun[np.ndarray],
-    moments: PerRun[np.ndarray],
-    best_moments: PerRun[np.ndarray],
+    returns: PerEpisode, counters: PerRun, best: PerRun, now: _Arrays, kept: _Arrays
 ) -> None:
     if counters.recent_return < best.score_to_beat:
         return
     best.episodes, best.recent_return = counters.episodes - len(returns), counters.recent_return
     if counters.episodes >= RECENT_EPISODES:  # a lucky first few must not set the mark
         best.score_to_beat = counters.recent_return
-    for index in range(len(parameters)):
-        best_parameters[index] = parameters[index]
-    for index in range(len(moments)):
-        best_moments[index] = moments[index]
+    for index in range(len(now.parameters)):
+        kept.parameters[index] = now.parameters[index]
+    for index in range(len(now.moments)):
+        kept.moments[index] = now.moments[index]
 
 
 def _mark_after(budget_used: np.ndarray) -> np.ndarray:
@@ -50,9 +49,10 @@ class Snapshots:
 
         # The best changes at nearly every update, so it stays in the policy's own layout.
         self._best = np.array([(-1, 0, c.score_to_beat if c else -np.inf) for c in saved], _BEST)
-        self._moments = policy.normaliser.moments.reshape(len(saved), -1)
-        self._best_parameters = np.zeros_like(policy.network.parameters)
-        self._best_moments = np.zeros_like(self._moments)
+        self._now = _Arrays(
+            policy.network.parameters, policy.normaliser.moments.reshape(len(saved), -1)
+        )
+        self._then = _Arrays(*map(np.zeros_like, self._now))
 
     def _keep(self, rows: np.ndarray) -> None:
         counters = self._counters
@@ -67,17 +67,15 @@ class Snapshots:
 
     def consider_best(self, batch: Batch) -> None:
         """Call before the update: the best is the policy that played when the recent return peaked."""
-        _keep_if_best(
-            batch.layout, batch.episode_returns, self._counters.table, self._best,
-            self._policy.network.parameters, self._best_parameters, self._moments, self._best_moments,
-        )  # fmt: skip
+        counters, returns = self._counters.table, batch.episode_returns
+        _keep_if_best(batch.layout, returns, counters, self._best, self._now, self._then)
 
     def of(self, rows: np.ndarray) -> list[tuple[dict[str, Kept], float]]:
         """Each run's kept policies by name, and the score that a new best must reach."""
         state = self._policy.state()
-        state["network/parameters"] = self._best_parameters.take(self._policy.network.columns, 1)
-        if self._moments.size:
-            state["normaliser/moments"] = self._best_moments.reshape(len(self._best), 3, -1)
+        state["network/parameters"] = self._then.parameters.take(self._policy.network.columns, 1)
+        if self._now.moments.size:
+            state["normaliser/moments"] = self._then.moments.reshape(len(self._best), 3, -1)
         results = []
         for row, tensors in zip(rows, rows_of(state, rows), strict=True):
             episodes, recent_return, score_to_beat = self._best[row].tolist()

@@ -15,12 +15,12 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 
 
 class OptimiserArrays(NamedTuple):
-    parameters: PerRun[np.ndarray]
-    max_norm: PerRun[np.ndarray]  # 0 for no clipping
+    parameters: PerRun
+    max_norm: PerRun  # 0 for no clipping
     # Adam's. They are empty for SGD.
-    first_moment: PerRun[np.ndarray]
-    second_moment: PerRun[np.ndarray]
-    beta_powers: PerRun[np.ndarray]  # β₁ and β₂, raised to the number of steps
+    first_moment: PerRun
+    second_moment: PerRun
+    beta_powers: PerRun  # β₁ and β₂, raised to the number of steps
 
 
 def norm(gradient: np.ndarray) -> float:
@@ -28,7 +28,7 @@ def norm(gradient: np.ndarray) -> float:
     return math.sqrt(dot_rows(row, 0, row, 0, len(gradient)))
 
 
-def ascend(arrays: OptimiserArrays, gradient: PerRun[np.ndarray], rate: PerRun[float]) -> None:
+def ascend(arrays: OptimiserArrays, gradient: PerRun, rate: PerRun[float]) -> None:
     """One step up the gradient g. SGD is θ += α g. Adam (Kingma and Ba, 2015) is
 
     m += (1 − β₁)(g − m)    v += (1 − β₂)(g² − v)    θ += α m̂ / (√v̂ + ε)
@@ -56,7 +56,7 @@ _ascend = each_run(ascend)
 
 
 @each_run
-def _norms(gradient: PerRun[np.ndarray], result: PerRun[np.ndarray]) -> None:
+def _norms(gradient: PerRun, result: PerRun) -> None:
     result[0] = norm(gradient)
 
 

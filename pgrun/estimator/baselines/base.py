@@ -37,5 +37,5 @@ class Baseline(Composite):
         return np.zeros(len(returns), np.float32)
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
-        """Learn from a batch, once its gradient has been taken."""
+        """Learn from the batch just estimated, once its gradient has been taken."""
         return {}

@@ -8,7 +8,7 @@ from pgrun.rollout.batch import Batch
 
 
 @each_run
-def _add_at_each_time(values: PerStep, t: PerStep, sums: PerRun[np.ndarray]) -> None:
+def _add_at_each_time(values: PerStep, t: PerStep, sums: PerRun) -> None:
     for step in range(len(t)):
         sums[t[step]] += values[step]
 
@@ -20,7 +20,7 @@ def sum_at_each_time(batch: Batch, values: np.ndarray) -> np.ndarray:
 
 
 @each_run
-def batch_mean(t: PerStep, sums: PerRun[np.ndarray], n: PerRun[int], out: PerStep) -> None:
+def batch_mean(t: PerStep, sums: PerRun, n: PerRun[int], out: PerStep) -> None:
     """b[i,t] = (1/N) Σ_j G[j,t]
 
     The sum includes episode i, which shrinks the expected gradient by (N−1)/N.
@@ -30,9 +30,7 @@ def batch_mean(t: PerStep, sums: PerRun[np.ndarray], n: PerRun[int], out: PerSte
 
 
 @each_run
-def leave_one_out(
-    t: PerStep, returns: PerStep, sums: PerRun[np.ndarray], n: PerRun[int], out: PerStep
-) -> None:
+def leave_one_out(t: PerStep, returns: PerStep, sums: PerRun, n: PerRun[int], out: PerStep) -> None:
     """b[i,t] = (1/(N−1)) Σ_{j≠i} G[j,t]"""
     for step in range(len(t)):
         out[step] = (sums[t[step]] - returns[step]) / (n - 1)

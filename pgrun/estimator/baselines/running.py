@@ -12,16 +12,14 @@ SUM, COUNT = range(2)
 
 
 @each_run
-def running_mean(t: PerStep, table: PerRun[np.ndarray], out: PerStep) -> None:
+def running_mean(t: PerStep, table: PerRun, out: PerStep) -> None:
     """b[t] = S[t] / C[t], or 0 where no episode has yet reached t."""
     for step in range(len(t)):
         out[step] = table[SUM, t[step]] / max(table[COUNT, t[step]], 1.0)
 
 
 @each_run
-def add_batch(
-    t: PerStep, returns: PerStep, lengths: PerEpisode[np.ndarray], table: PerRun[np.ndarray]
-) -> None:
+def add_batch(t: PerStep, returns: PerStep, lengths: PerEpisode, table: PerRun) -> None:
     """A batch that reaches t makes S[t] ← 0.9 S[t] + Σ_i G[i,t], and likewise C[t] with 1 for G."""
     for time in range(max(lengths)):
         table[SUM, time] *= DECAY

@@ -20,8 +20,8 @@ from pgrun.updates.per_step import step_through
 
 class ErrorTerms(NamedTuple):
     returns: PerStep
-    shift: PerRun[np.ndarray]
-    scale: PerRun[np.ndarray]
+    shift: PerRun
+    scale: PerRun
     is_mean: bool  # over the steps, rather than a sum
 
 
@@ -33,9 +33,7 @@ def error_slopes(terms: ErrorTerms, step: int, outputs: np.ndarray, slopes: np.n
 
 
 @each_run
-def _in_reward_units(
-    outputs: PerStep, shift: PerRun[np.ndarray], scale: PerRun[np.ndarray], out: PerStep
-) -> None:
+def _in_reward_units(outputs: PerStep, shift: PerRun, scale: PerRun, out: PerStep) -> None:
     for step in range(len(outputs)):
         out[step] = shift[0] + outputs[step, 0] / scale[0]
 
