@@ -1,6 +1,7 @@
 """pgrun: REINFORCE experiments, many seeds at a time."""
 
 import os
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = ["UsageError", "load", "train"]
 
+# One for each process, since a forked child would inherit a lock that nobody is left to release.
+_turns: "dict[int, threading.RLock]" = {}
+
 # The imports wait until they are needed: `pgrun --help` must not pay for torch.
 
 
@@ -21,10 +25,12 @@ def train(arguments: Sequence[str] = ()) -> "list[RunResult]":
     """Train as the command line would, with `-m` too, and return a result for each run.
 
     Bad settings raise UsageError. A run that fails has status "failed" and an `error`.
+    Calls from several threads take turns: Hydra, torch and Numba keep state for the whole process.
     """
-    from pgrun.cli.main import train_from_python
+    with _turns.setdefault(os.getpid(), threading.RLock()):
+        from pgrun.cli.main import train_from_python
 
-    return train_from_python(arguments)
+        return train_from_python(arguments)
 
 
 def load(
