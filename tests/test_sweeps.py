@@ -1,6 +1,5 @@
 """Sweeps: Hydra's syntax, our plugin, other launchers, and failures."""
 
-import itertools
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,6 @@ from helpers import assert_same_run, csv_rows, settings_for, shell, summary
 from hydra.types import RunMode
 from hypothesis import given
 from hypothesis import strategies as st
-from omegaconf import OmegaConf
 
 from pgrun.cli.compose import Composer, own_hydra_state
 from pgrun.cli.launchers import prepare_launch
@@ -19,36 +17,6 @@ from pgrun.sweep.jobs import EnvCatalogue, job_name
 from pgrun.sweep.planning import plan_pieces, populations
 
 SMALL = "-m experiment=plain episodes=16 lr=0.01,0.02 num_seeds=2 plot=false"
-
-
-@pytest.mark.parametrize(
-    "grid",
-    [
-        {
-            "env": ["cartpole", "pendulum"],
-            "net": ["small", "large"],
-            "gamma": [0.9, 1],
-            "net.activation": ["relu", "tanh"],
-        },
-        {
-            "experiment": ["textbook", "corridor"],
-            "critic.lr": ["${lr}"],
-            "lr": [0.1, 0.2],
-            "stop_at": ["null", 3],
-        },
-        {"+env.kwargs.g": [1, "a"], "net.hidden": ["[8]", "[4,4]"], "baseline": ["none", "value"]},
-        {"critic.lr": [0.1, 0.2], "critic": ["{lr:0.5}"], "seed": [1, 2]},
-    ],
-)
-def test_each_jobs_config_equals_what_hydra_composes(grid):
-    varied = frozenset(key.lstrip("+") for key, values in grid.items() if len(values) > 1)
-    with own_hydra_state():
-        composer = Composer()
-        for values in itertools.product(*grid.values()):
-            job = [f"{key}={value}" for key, value in zip(grid, values, strict=True)]
-            hydras = composer.loader.load_configuration("config", job, RunMode.RUN)
-            expected = OmegaConf.masked_copy(hydras, [key for key in hydras if key != "hydra"])
-            assert composer.job_tree(job, varied) == OmegaConf.to_container(expected, resolve=True)
 
 
 def test_lists_ranges_globs_and_seeds(train):

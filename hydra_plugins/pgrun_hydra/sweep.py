@@ -12,6 +12,7 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 
 from pgrun.cli.hydra_internals import basic_sweeper
+from pgrun.errors import UsageError
 
 
 class PopulationSweeper(basic_sweeper.BasicSweeper):
@@ -26,9 +27,14 @@ class PopulationSweeper(basic_sweeper.BasicSweeper):
         parser = OverridesParser.create(config_loader=self.hydra_context.config_loader)
         in_config = [f"{key}={value}" for key, value in self.params.items()]
         (jobs,) = self.split_arguments(parser.parse_overrides(in_config + arguments), None)
-        if not isinstance(self.launcher, PopulationLauncher):
-            self._task.prepare(jobs, 0)
-        return self.launcher.launch(jobs, initial_job_idx=0)
+        size = len(jobs) if self.max_batch_size in (None, -1) else self.max_batch_size
+        if not isinstance(size, int) or size < 1:
+            raise UsageError("hydra.sweeper.max_batch_size must be a whole number from 1, or null.")
+        self._task.prepare(jobs, 0, trains_here=isinstance(self.launcher, PopulationLauncher))
+        results: list[JobReturn] = []
+        for first in range(0, len(jobs), size):
+            results += self.launcher.launch(jobs[first : first + size], initial_job_idx=first)
+        return results
 
 
 class PopulationLauncher(Launcher):

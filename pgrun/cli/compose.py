@@ -1,31 +1,27 @@
 """From what the user typed to checked settings, by way of Hydra's composition."""
 
 import contextlib
-import copy
 import functools
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra import version
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.core.utils import JobRuntime, setup_globals
+from hydra.core.utils import JobRuntime, env_override, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pgrun.cli.hydra_internals import (
-    ConfigLoaderImpl,
-    create_config_search_path,
-    singletons,
-    unresolved,
-)
+from pgrun.cli.hydra_internals import create_config_search_path, singletons, unresolved
+from pgrun.cli.hydra_settings import given_settings, refuse_unsupported
+from pgrun.cli.loader import Loader
 from pgrun.config.messages import unknown_setting
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings
 from pgrun.errors import UsageError, missing_extra, suggest
@@ -74,11 +70,11 @@ class Composer:
             search_path.prepend(
                 "user", f"pgrun-folder://{folder}", SearchPathQuery(provider="main")
             )
-        self.loader, self.config_name = ConfigLoaderImpl(search_path), config_name
+        self.loader, self.config_name = Loader(search_path), config_name
         self._parser = OverridesParser.create(config_loader=self.loader)
         self._parsed: dict[str, Override] = {}
-        self._bases: dict[tuple[str, ...], tuple[DictConfig, Tree]] = {}
-        self._is_group = functools.cache(self.loader.repository.group_exists)
+        self.hydra_settings: dict[str, Any] = {}  # what the latest composition told Hydra
+        self.is_group = functools.cache(self.loader.has_group)
 
     def parse(self, argument: str) -> Override:
         if argument not in self._parsed:
@@ -107,50 +103,9 @@ class Composer:
                 "Give it another name, start it with `defaults: [config, _self_]`, and pass "
                 "--config-name with that name."
             )
+        self.hydra_settings = given_settings(self.loader.files, map(self.parse, arguments))
+        refuse_unsupported(config, self.hydra_settings)
         return config
-
-    def job_tree(self, arguments: Sequence[str], varied: frozenset[str]) -> Tree:
-        """What Hydra would compose for a job of a sweep, resolved, and a hundred times sooner.
-
-        Hydra composes once for each choice of groups. The varied plain values go in afterwards.
-        """
-        overrides = [self.parse(argument) for argument in arguments]
-        keys = [override.key_or_group for override in overrides]
-        plain = {
-            argument: override
-            for argument, override in zip(arguments, overrides, strict=True)
-            if override.key_or_group in varied and self._is_plain(override, keys)
-        }
-        base_key = tuple(plain[a].key_or_group if a in plain else a for a in arguments)
-        if base_key not in self._bases:
-            config = self.compose(arguments)
-            self._bases[base_key] = config, _task_tree(config)
-        config, base = self._bases[base_key]
-
-        tree = dict(base)
-        for override in plain.values():
-            *parents, leaf = override.key_or_group.split(".")
-            node = tree
-            for parent in parents:
-                node[parent] = copy.copy(node[parent])
-                node = node[parent]
-            node[leaf] = override.value()
-        return resolved(tree, config)
-
-    def _is_plain(self, override: Override, keys: list[str]) -> bool:
-        key = override.key_or_group
-        overlaps = any(
-            (key.startswith(f"{other}.") and not self._is_group(other))
-            or other.startswith(f"{key}.")
-            for other in keys
-        )
-        is_scalar = isinstance(override.value(), int | float | str | None)
-        is_dotted = all(map(str.isidentifier, key.split(".")))
-        return (
-            is_scalar
-            and is_dotted
-            and not (override.is_delete() or self._is_group(key) or overlaps)
-        )
 
     @contextlib.contextmanager
     def _explaining(self, arguments: Sequence[str]) -> Iterator[None]:
@@ -159,10 +114,12 @@ class Composer:
         except MissingConfigException as error:
             group, _, choice = (error.missing_cfg_file or "").rpartition("/")
             raise UsageError(self._unknown_choice(group, choice)) from None
+        except KeyError as error:  # Hydra's only word on a variable that it cannot copy
+            raise UsageError(f"hydra.job.env_copy names {error}, which is not set.") from None
         except HydraException as error:
             if match := re.search(r"Could not override '([\w.]+)'", str(error)):
                 key = match[1]
-                if self._is_group(key) or ".kwargs." in key or key.startswith("hydra."):
+                if self.is_group(key) or ".kwargs." in key or key.startswith("hydra."):
                     raise UsageError(
                         f"{key} is not in the config yet. Add it as +{key}=…"
                     ) from None
@@ -186,24 +143,39 @@ class Composer:
         return f"There is no {group}={choice}. {suggest(choice, options)}{own}"
 
 
-def _task_tree(config: DictConfig) -> Tree:
-    return {str(key): unresolved(config, key) for key in config if key != "hydra"}
+def literal(path: Path) -> str:
+    """Text that OmegaConf will not take for an interpolation."""
+    return str(path).replace("${", r"\${")
 
 
-def resolved(tree: Tree, config: DictConfig) -> Tree:
-    if "${" not in repr(tree):
-        return tree
-    HydraConfig.instance().set_config(config)
-    job = OmegaConf.create(tree)
-    OmegaConf.copy_cache(config, job)
+@contextlib.contextmanager
+def resolving(config: DictConfig) -> Iterator[None]:
+    """Within the block, `${hydra:…}` reads this config, and a bad interpolation is refused."""
+    HydraConfig.instance().cfg = config  # type: ignore[assignment]  # set_config makes a slow copy
     try:
-        return cast(Tree, OmegaConf.to_container(job, resolve=True))
+        yield
     except OmegaConfBaseException as error:
         raise UsageError(" ".join(str(error).split())) from None
 
 
-def task_tree(config: DictConfig) -> Tree:
-    return resolved(_task_tree(config), config)
+def job_environment(config: DictConfig) -> dict[str, str]:
+    with resolving(config):
+        return {name: str(value) for name, value in config.hydra.job.env_set.items()}
+
+
+def written_tree(config: DictConfig) -> Tree:
+    return {str(key): unresolved(config, key) for key in config if key != "hydra"}
+
+
+def task_tree(config: DictConfig, written: Tree | None = None) -> Tree:
+    """The job's settings, resolved. `written` saves time for a caller that has it already."""
+    tree = dict(written or written_tree(config))
+    with env_override(job_environment(config)), resolving(config):
+        for key in [key for key in tree if "${" in repr(tree[key])]:
+            value = config[key]
+            is_section = OmegaConf.is_config(value)
+            tree[key] = OmegaConf.to_container(value, resolve=True) if is_section else value
+    return tree
 
 
 def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from omegaconf import DictConfig
 
+from pgrun.cli.compose import resolving
 from pgrun.cli.hydra_internals import unresolved
 from pgrun.config.schema import defining_values
 from pgrun.errors import UsageError
@@ -20,13 +23,23 @@ _DEFAULT = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 class Destination(contextlib.ExitStack):
     """Holds the directory's lock for the length of the block."""
 
-    def __init__(self, config: DictConfig, is_sweep: bool) -> None:
+    def __init__(self, config: DictConfig, is_sweep: bool, varied: Sequence[str] = ()) -> None:
         super().__init__()
         hydras = config.hydra.sweep if is_sweep else config.hydra.run
-        chosen = config.output_dir if config.output_dir is not None else hydras.dir
-        self._is_default = config.output_dir is None and unresolved(hydras, "dir") == _DEFAULT
+        with resolving(config):
+            node, key = (hydras, "dir") if config.output_dir is None else (config, "output_dir")
+            chosen, written = node[key], str(unresolved(node, key))
+        for name in varied:
+            if name == "output_dir" or re.search(
+                rf"(\$\{{|choices\.){re.escape(name)}[.}}]", written
+            ):
+                raise UsageError(
+                    f"A sweep has one directory, which cannot depend on {name}. "
+                    "Give one output_dir, and pgrun names a folder in it for each job."
+                )
+        self._is_default = written == _DEFAULT
         self.root = typed_path(str(chosen)).resolve()
-        self._requeued = False
+        self._requeued = self._is_used = False
 
     def __enter__(self) -> "Destination":
         super().__enter__()
@@ -52,7 +65,11 @@ class Destination(contextlib.ExitStack):
 
     def _remove_if_unused(self) -> None:
         """A command that was refused leaves no empty directory behind."""
+        if self._is_used:
+            return
         with contextlib.suppress(OSError):
+            for folder in filter(Path.is_dir, self.root.iterdir()):
+                folder.rmdir()
             if os.listdir(self.root) in ([], [directory.COMMAND_LOCK]):
                 (self.root / directory.COMMAND_LOCK).unlink(missing_ok=True)
                 self.root.rmdir()
@@ -61,6 +78,7 @@ class Destination(contextlib.ExitStack):
         """Give the runs their directories. A job that Slurm has requeued finds them there."""
         if not self._requeued:
             directory.lay_out(self.root, runs)
+            self._is_used = True
             return
         for run in runs:
             is_there = (run.path / CONFIG).exists()

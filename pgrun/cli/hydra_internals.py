@@ -3,23 +3,58 @@
 Every Hydra program imports this by way of hydra_plugins/, so it imports nothing but Hydra.
 """
 
+import dataclasses
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.core_plugins import basic_sweeper, file_config_source
 from hydra._internal.utils import create_config_search_path
 from hydra.core.singleton import Singleton
 from hydra.plugins.config_source import ConfigSource
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 # Modules, not their classes, which Hydra defines anew whenever it looks for plugins.
 __all__ = [
     "Callbacks", "ConfigLoaderImpl", "basic_sweeper", "create_config_search_path",
-    "file_config_source",
+    "file_config_source", "get_overrides_dirname",
 ]  # fmt: skip
 
 with_yaml_suffix, read_header = ConfigSource._normalize_file_name, ConfigSource._get_header_dict
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigFile:
+    path: str
+    package: str  # where its keys go; empty for the top level
+    content: DictConfig
+    picks: list[str]  # the groups whose choice it overrides
+
+    def is_in(self, group: str) -> bool:
+        return self.path.startswith(f"{group}/")
+
+
+class EditingLoader(ConfigLoaderImpl):
+    def edit(self, files: list[ConfigFile]) -> None:
+        """Change the files' contents in place, just before they are merged in this order."""
+
+    def read(self, path: str) -> Any:
+        loaded = self.repository.load_config(path)
+        assert loaded
+        return loaded.config
+
+    def has_group(self, name: str) -> bool:
+        return self.repository.group_exists(name)
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        files = []
+        for default in defaults:
+            loaded = repo.load_config(default.config_path)  # cached, for this composition only
+            picks = [d.group.lstrip("/") for d in loaded.defaults_list or () if d.is_override()]
+            if isinstance(loaded.config, DictConfig):
+                files.append(ConfigFile(default.config_path, default.package, loaded.config, picks))
+        self.edit(files)
+        return super()._compose_config_from_defaults_list(defaults, repo)
 
 
 def singletons() -> dict[type, Any]:

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from pgrun.cli.compose import Composer
-from pgrun.cli.hydra_internals import Callbacks
+from pgrun.cli.compose import Composer, literal
+from pgrun.cli.hydra_internals import Callbacks, unresolved
 
 # For each plugin: a key, the plugin's own default, and the value that pgrun puts in its place.
 _DEFAULTS: dict[str, list[tuple[str, Any, Any]]] = {
@@ -37,12 +38,25 @@ def prepare_launch(
             if getattr(value, "name", value) == theirs and f"hydra.{key}" not in typed:
                 OmegaConf.update(hydra, key, ours, force_add=True)
     # Launchers compose each job anew from these overrides, so the directory must be among them.
-    literal = str(root).replace("${", r"\${")
-    with open_dict(hydra):
-        hydra.sweep.dir = literal
-        quoted = QuotedString(literal, Quote.single).with_quotes()
-        hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted}".replace("${", r"\${"))
+    quoted = QuotedString(literal(root), Quote.single).with_quotes()
+    hydra.overrides.hydra.extend([f"hydra.sweep.dir={quoted}", "hydra.mode=MULTIRUN"])
+    hydra.sweep.dir, hydra.mode = literal(root), RunMode.MULTIRUN
+    hydra.runtime.output_dir = literal(root)
     return HydraContext(config_loader=composer.loader, callbacks=Callbacks(config))
+
+
+def job_return(config: DictConfig, value: Any) -> JobReturn:
+    """What Hydra hands to callbacks when a job ends. An exception means that it failed."""
+    returned = JobReturn(
+        overrides=unresolved(config.hydra.overrides, "task"),
+        cfg=OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]),
+        hydra_cfg=OmegaConf.masked_copy(config, "hydra"),
+        working_dir=config.hydra.runtime.cwd,
+        task_name=config.hydra.job.name,
+        status=JobStatus.FAILED if isinstance(value, Exception) else JobStatus.COMPLETED,
+    )
+    returned.return_value = value
+    return returned
 
 
 def cores_per_job(launcher: DictConfig) -> int | None:

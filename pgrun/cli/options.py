@@ -38,6 +38,7 @@ Options
   --config-dir DIR      look for your own env/, net/, baseline/ and experiment/ files there first
   --config-name NAME    start from your own top-level file
   --cfg job             print the settings in effect and stop (also: hydra, all)
+  --resolve             with --cfg hydra or all, fill in Hydra's own ${{...}} too
   --version
 """
 

@@ -3,16 +3,29 @@
 import argparse
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 import yaml
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pgrun.cli.compose import Composer, own_hydra_state, quote_paths, settings_of, task_tree
+from pgrun.cli.compose import (
+    Composer,
+    job_environment,
+    literal,
+    own_hydra_state,
+    quote_paths,
+    resolving,
+    settings_of,
+    task_tree,
+)
 from pgrun.cli.destination import Destination
 from pgrun.cli.hydra_internals import Callbacks, unresolved
+from pgrun.cli.hydra_settings import refuse_in_other_mode, start_logging
+from pgrun.cli.job_configs import JobConfigs
+from pgrun.cli.launchers import cores_per_job, job_return, plugin_name, prepare_launch
 from pgrun.cli.outcome import RunResult, conclude
 from pgrun.config.schema import MAX_RUNS, to_dict
 from pgrun.errors import UsageError
@@ -23,57 +36,69 @@ from pgrun.sweep.jobs import EnvCatalogue, Job, runs_of
 
 
 def train(options: argparse.Namespace, fresh_process: bool) -> list[RunResult]:
+    if options.resolve:
+        raise UsageError("--resolve works only with --cfg, as in --cfg hydra --resolve.")
     arguments = quote_paths(options.settings)
     with own_hydra_state():
         composer = Composer(options.config_dir, options.config_name)
         is_sweep = options.multirun or "hydra.mode=MULTIRUN" in arguments
         config = composer.compose(arguments, RunMode.MULTIRUN if is_sweep else RunMode.RUN)
-        if is_sweep or config.hydra.mode == RunMode.MULTIRUN:
-            return _sweep(composer, config, arguments, fresh_process)
-        return _single_job(config, arguments, fresh_process)
+        is_sweep = is_sweep or config.hydra.mode == RunMode.MULTIRUN
+        refuse_in_other_mode(config, composer.hydra_settings, arguments, is_sweep)
+        return (_sweep if is_sweep else _single_job)(composer, config, arguments, fresh_process)
 
 
 def show_settings(options: argparse.Namespace) -> None:
     arguments = quote_paths(options.settings)
     with own_hydra_state():
-        config = Composer(options.config_dir, options.config_name).compose(arguments)
+        composer = Composer(options.config_dir, options.config_name)
+        if options.multirun and any(composer.parse(a).is_sweep_override() for a in arguments):
+            raise UsageError("--cfg shows one job. Give each setting one value.")
+        config = composer.compose(arguments)
+        config.hydra.runtime.output_dir = literal(Destination(config, is_sweep=False).root)
         shown: dict[str, object] = {}
         if options.cfg != "hydra":
             shown |= to_dict(settings_of(task_tree(config), arguments))
         if options.cfg != "job":
+            if options.resolve:
+                with resolving(config):
+                    OmegaConf.resolve(config.hydra)
             shown["hydra"] = OmegaConf.to_container(config.hydra, enum_to_str=True)
         print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
 
 
 def _single_job(
-    config: DictConfig, arguments: Sequence[str], fresh_process: bool
+    composer: Composer, config: DictConfig, arguments: Sequence[str], fresh_process: bool
 ) -> list[RunResult]:
-    if not all(
-        str(config.hydra[part]._target_).startswith("hydra_plugins.pgrun")
-        for part in ("launcher", "sweeper")
-    ):
-        raise UsageError("Launchers and sweepers work only in a sweep. Add -m.")
-    settings, envs = settings_of(task_tree(config), arguments), EnvCatalogue()
-    with Destination(config, is_sweep=False) as destination:
-        root = destination.root
-        runs = runs_of([Job("", settings)], root, envs, alone=True)
+    destination, envs = Destination(config, is_sweep=False), EnvCatalogue()
+    config.hydra.mode, config.hydra.runtime.output_dir = RunMode.RUN, literal(destination.root)
+    settings_of(task_tree(config), arguments)  # refuse before any directory is made
+    with destination:
+        root = destination.root  # which has a suffix now, if another command took the name
+        config.hydra.runtime.output_dir = literal(root)
+        settings = settings_of(task_tree(config), arguments)
+        with env_override(job_environment(config)):
+            runs = runs_of([Job("", settings)], root, envs, alone=True)
 
-        from pgrun.sweep.planning import check_devices
-        from pgrun.sweep.progress import banner
-        from pgrun.sweep.scheduler import train_runs
-        from pgrun.system.processes import usable_cores
+            from pgrun.sweep.planning import check_devices
+            from pgrun.sweep.progress import banner
+            from pgrun.sweep.scheduler import train_runs
+            from pgrun.system.processes import usable_cores
 
-        check_devices(runs, envs)
-        destination.accept(runs)
-        callbacks, name = Callbacks(config), config.hydra.job.config_name
-        callbacks.on_run_start(config=config, config_name=name)
-        print(banner(runs, envs), flush=True)
-        cores = usable_cores(settings.cores, fresh_process)
-        train_runs(root, [run for run in runs if not run.is_finished], envs, cores)
+            check_devices(runs, envs)
+            callbacks, name = Callbacks(config), config.hydra.job.config_name
+            destination.accept(runs)
+            start_logging(config, composer.hydra_settings)
+            callbacks.on_run_start(config=config, config_name=name)
+            callbacks.on_job_start(config=config, task_function=cast(Any, train_runs))
+            print(banner(runs, envs), flush=True)
+            cores = usable_cores(settings.cores, fresh_process)
+            train_runs(root, [run for run in runs if not run.is_finished], envs, cores)
         results = conclude(root, runs)
-        returned = JobReturn(overrides=arguments, status=JobStatus.COMPLETED)
-        returned.return_value = results
-        callbacks.on_run_end(config=config, config_name=name, job_return=returned)
+        if config.hydra.callbacks:
+            returned = job_return(config, results)
+            callbacks.on_job_end(config=config, job_return=returned)
+            callbacks.on_run_end(config=config, config_name=name, job_return=returned)
         return results
 
 
@@ -100,28 +125,31 @@ def _varied_keys(composer: Composer, config: DictConfig, arguments: Sequence[str
 def _sweep(
     composer: Composer, config: DictConfig, arguments: Sequence[str], fresh_process: bool
 ) -> list[RunResult]:
-    if unresolved(config.hydra.sweep, "subdir") != ".":
-        raise UsageError(
-            "hydra.sweep.subdir has no effect: pgrun names each run by its settings and seed."
-        )
     varied = _varied_keys(composer, config, arguments)
 
-    from pgrun.cli.launchers import cores_per_job, plugin_name, prepare_launch
     from pgrun.cli.task import LaunchedJobs, SweepTask, surviving_failures
 
-    with Destination(config, is_sweep=True) as destination:
+    with Destination(config, is_sweep=True, varied=varied) as destination:
         root, hydra = destination.root, config.hydra
-        launched = LaunchedJobs(root, cores_per_job(hydra.launcher))
-        is_grid = plugin_name(hydra.sweeper) in ("PopulationSweeper", "BasicSweeper")
-        task = SweepTask(composer, destination, launched, varied, not is_grid, fresh_process)
-        task.hydra_arguments = list(hydra.overrides.hydra)
         context = prepare_launch(composer, config, arguments, root)
-        context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
-        sweeper = Plugins.instance().instantiate_sweeper(
-            hydra_context=context, task_function=task, config=config
+        task = SweepTask(
+            JobConfigs(composer, config, varied),
+            destination,
+            LaunchedJobs(root, cores_per_job(hydra.launcher)),
+            context.callbacks if hydra.callbacks else None,
+            varied,
+            numbered=plugin_name(hydra.sweeper) not in ("PopulationSweeper", "BasicSweeper"),
+            fresh_process=fresh_process,
         )
+        if plugin_name(hydra.launcher) == "PopulationLauncher":  # the others see to it themselves
+            start_logging(config, composer.hydra_settings)
+        context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
         with surviving_failures(root) as note_failures:
-            note_failures(sweeper.sweep(list(hydra.overrides.task)))
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=context, task_function=task, config=config
+            )
+            # Unresolved, since each job resolves them against its own values.
+            note_failures(sweeper.sweep(unresolved(hydra.overrides, "task")))
         results = conclude(root, task.runs or find_runs(root))
         context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
         return results
