@@ -26,8 +26,8 @@ def write_seed_bands(histories: Sequence[History]) -> None:
         if len(seeds) < 2 or not all(h.run.path.name.startswith("seed_") for h in seeds):
             continue
         comparison = Comparison(seeds, "steps")
-        if len(comparison.settings) > 1 or not (
-            band := comparison.band(comparison.settings[0], RETURN, statistics.mean)
+        if len(comparison.groups) > 1 or not (
+            band := comparison.band(comparison.groups[0], RETURN, statistics.mean)
         ):
             continue
         values = np.array(

@@ -43,7 +43,7 @@ def ranked_rows(comparison: Comparison) -> list[list[str]]:
             "best beats it",
         ]
     ]
-    for rank, s in enumerate(comparison.settings, 1):
+    for rank, s in enumerate(comparison.groups, 1):
         seeds = f"{len(s.histories)}" + f" ({s.unfinished} unfinished)" * bool(s.unfinished)
         rows.append([
             str(rank), *map(spelled, s.values.values()), seeds, str(s.failed), number(s.score),
@@ -61,7 +61,7 @@ def _print_ranking(comparison: Comparison) -> None:
     print(
         f"\n{heading(comparison)}\n{table(rows[: _MOST_TERMINAL_ROWS + 1], 1 + len(comparison.varied))}"
     )
-    if (hidden := len(comparison.settings) - _MOST_TERMINAL_ROWS) > 0:
+    if (hidden := len(comparison.groups) - _MOST_TERMINAL_ROWS) > 0:
         print(f"... and {hidden} more in results.csv")
     print("\n".join(filter(None, [comparison.verdict(), *comparison.notes, " "])).rstrip(" "))
 
@@ -73,7 +73,7 @@ def _results_csv(comparisons: Sequence[Comparison]) -> bytes:
         "iqm_high", "area", "solved", "steps_to_solve", "best_beats",
     ]]  # fmt: skip
     for comparison in comparisons:
-        for rank, s in enumerate(comparison.settings, 1):
+        for rank, s in enumerate(comparison.groups, 1):
             own = [s.values.get(key) for key in keys]
             cells = [spelled(value) if isinstance(value, list | bool) else value for value in own]
             rows.append([
@@ -88,7 +88,7 @@ def _panels(
     comparisons: Sequence[Comparison], metric: str
 ) -> list[tuple[Comparison, dict[int, Band]]]:
     return [
-        (c, {rank: band for rank, s in enumerate(c.settings) if (band := c.band(s, metric))})
+        (c, {rank: band for rank, s in enumerate(c.groups) if (band := c.band(s, metric))})
         for c in comparisons
     ]
 
@@ -182,7 +182,7 @@ def _curves_csv(panels: Sequence[tuple[Comparison, dict[int, Band]]], metric: st
             same = (
                 rank + 1,
                 comparison.env_id,
-                comparison.settings[rank].label,
+                comparison.groups[rank].label,
                 metric,
                 comparison.axis,
             )

@@ -21,7 +21,7 @@ _CHANGES_THE_TASK = ("env.max_episode_steps", "env.kwargs", "env.wrappers")
 
 
 @dataclasses.dataclass
-class Setting:
+class SeedGroup:
     """One combination of the settings that differ, with all its seeds."""
 
     values: dict[str, Any]
@@ -73,7 +73,7 @@ def _values(history: History) -> dict[str, Any]:
 
 
 class Comparison:
-    """The runs of one environment. `settings` is in order of rank."""
+    """The runs of one environment. `groups` is in order of rank."""
 
     def __init__(
         self, histories: Sequence[History], axis: str | None, best_over: str | None = None
@@ -83,24 +83,24 @@ class Comparison:
             "steps" if all(h.run.settings.steps for h in histories) else "episodes"
         )
         self.notes: list[str] = []
-        self.settings = self._group(histories)
+        self.groups = self._group(histories)
         self.budget = self._common_budget()
         # A failed seed takes this from its failure on. Dropping it would flatter its setting.
         lows = [h.returns.smoothed.min() for h in histories if h.reach("episodes")]
         self._worst = min(lows, default=math.nan)
-        for setting in self.settings:
-            self._measure(setting)
-        self.settings.sort(key=lambda s: (math.isnan(s.score), *np.nan_to_num([-s.score, -s.area])))
-        self.all_settings = self.settings
+        for group in self.groups:
+            self._measure(group)
+        self.groups.sort(key=lambda s: (math.isnan(s.score), *np.nan_to_num([-s.score, -s.area])))
+        self.all_groups = self.groups
         if best_over:
             self._keep_best(best_over)
-        best = self.settings[0]
-        for other in self.settings[1:]:
+        best = self.groups[0]
+        for other in self.groups[1:]:
             if len(other.scores):
                 other.best_beats = statistics.chance_of_beating(best.scores, other.scores)
         self._add_notes()
 
-    def _group(self, histories: Sequence[History]) -> list[Setting]:
+    def _group(self, histories: Sequence[History]) -> list[SeedGroup]:
         values = [_values(history) for history in histories]
         keys = dict.fromkeys(key for run in values for key in run)
         self.varied = [key for key in keys if len({repr(run.get(key)) for run in values}) > 1]
@@ -119,18 +119,18 @@ class Comparison:
         ):
             own = {key: run.get(key) for key in self.varied}
             groups.setdefault(repr(own), (own, {}))[1][history.run.settings.seed] = history
-        settings = [
-            Setting(own, [seeds[s] for s in sorted(seeds)])
+        ranked = [
+            SeedGroup(own, [seeds[s] for s in sorted(seeds)])
             for _, (own, seeds) in sorted(groups.items())
         ]
-        if repeats := len(histories) - sum(len(setting.histories) for setting in settings):
+        if repeats := len(histories) - sum(len(group.histories) for group in ranked):
             self.notes.append(
                 f"Runs that repeat another's settings and seed are counted once: {repeats} left out."
             )
-        return settings
+        return ranked
 
     def _common_budget(self) -> float:
-        counted = [history for setting in self.settings for history in setting.counted]
+        counted = [history for group in self.groups for history in group.counted]
         furthest = max((history.reach(self.axis) for history in counted), default=0.0)
         limiting = [h for h in counted if not (h.has_failed or h.stopped_at_goal)]
         if not limiting:
@@ -146,10 +146,10 @@ class Comparison:
     def _after_the_end(self, history: History) -> float:
         return self._worst if history.has_failed else history.returns.smoothed[-1]
 
-    def table(self, setting: Setting, metric: str, points: np.ndarray) -> np.ndarray:
+    def table(self, group: SeedGroup, metric: str, points: np.ndarray) -> np.ndarray:
         """[points, seeds] of a smoothed metric. A run that stopped at its goal keeps its last value."""
         columns = []
-        for history in setting.counted:
+        for history in group.counted:
             curve = history.returns if metric == RETURN else history.curve(metric)
             column = (
                 curve.at(self.axis, points) if len(curve.values) else np.full(len(points), np.nan)
@@ -162,41 +162,41 @@ class Comparison:
         return np.array(columns).reshape(-1, len(points)).T
 
     def band(
-        self, setting: Setting, metric: str, statistic: statistics.Statistic = interquartile_mean
+        self, group: SeedGroup, metric: str, statistic: statistics.Statistic = interquartile_mean
     ) -> Band | None:
         points = np.unique(np.linspace(0, self.budget, _CURVE_POINTS + 1)[1:].round().clip(1))
         # Only from where every seed has a value: an evaluation says nothing of what came before it.
-        firsts = [getattr(h.curve(metric), self.axis)[:1] for h in setting.counted]
+        firsts = [getattr(h.curve(metric), self.axis)[:1] for h in group.counted]
         points = points[points >= np.concatenate([[0], *firsts]).max()]
-        if not len(points) or not (values := self.table(setting, metric, points)).size:
+        if not len(points) or not (values := self.table(group, metric, points)).size:
             return None
         return Band(
             points, statistic(values), *statistics.interval(values, statistic, _CURVE_RESAMPLES)
         )
 
-    def _measure(self, setting: Setting) -> None:
-        counted = setting.counted
+    def _measure(self, group: SeedGroup) -> None:
+        counted = group.counted
         if all(history.has_failed for history in counted) or not self.budget:
             return
-        setting.scores = self.table(setting, RETURN, np.array([self.budget]))[0]
-        setting.score = float(interquartile_mean(setting.scores))
-        setting.low, setting.high = statistics.interval(setting.scores, interquartile_mean).tolist()
+        group.scores = self.table(group, RETURN, np.array([self.budget]))[0]
+        group.score = float(interquartile_mean(group.scores))
+        group.low, group.high = statistics.interval(group.scores, interquartile_mean).tolist()
         areas = [h.area(self.axis, self.budget, self._after_the_end(h)) for h in counted]
-        setting.area = float(interquartile_mean(np.array(areas)))
+        group.area = float(interquartile_mean(np.array(areas)))
         if counted[0].run.settings.env.solved_at is not None:
             steps = np.array([h.steps_to_solve(self.axis, self.budget) for h in counted])
-            setting.solved = float(np.isfinite(steps).mean())
+            group.solved = float(np.isfinite(steps).mean())
             # Over all seeds, solved or not, so that a setting cannot look fast by failing often.
-            setting.steps_to_solve = float(np.quantile(steps, 0.5, method="lower"))
+            group.steps_to_solve = float(np.quantile(steps, 0.5, method="lower"))
 
     def _keep_best(self, key: str) -> None:
         if key not in self.varied:
             hint = suggest(key, self.varied) if self.varied else "No setting does."
             raise UsageError(f"--best-over {key}: it does not vary among these runs. {hint}")
-        best: dict[str, Setting] = {}
-        for setting in self.settings:
-            best.setdefault(repr([v for k, v in setting.values.items() if k != key]), setting)
-        self.settings = list(best.values())
+        best: dict[str, SeedGroup] = {}
+        for group in self.groups:
+            best.setdefault(repr([v for k, v in group.values.items() if k != key]), group)
+        self.groups = list(best.values())
         self.notes.append(
             f"Each row is at its best {key}. The same seeds chose and scored it, which flatters it."
         )
@@ -204,11 +204,11 @@ class Comparison:
     def _add_notes(self) -> None:
         if tasks := [key for key in self.varied if key.startswith(_CHANGES_THE_TASK)]:
             self.notes.append(f"{', '.join(tasks)} differs, so these rows may be different tasks.")
-        if any(setting.failed for setting in self.settings):
+        if any(group.failed for group in self.groups):
             self.notes.append(
                 "From its failure on, a failed seed counts as the worst return that any run had."
             )
-        fewest = min((len(s.scores) for s in self.settings if len(s.scores)), default=0)
+        fewest = min((len(s.scores) for s in self.groups if len(s.scores)), default=0)
         if fewest < FEWEST_FOR_INTERVAL:
             self.notes.append(
                 f"Too few seeds: an interval needs {FEWEST_FOR_INTERVAL}, and differences may be luck. "
@@ -220,7 +220,7 @@ class Comparison:
             )
 
     def verdict(self) -> str | None:
-        ranked = [setting for setting in self.settings if len(setting.scores)]
+        ranked = [group for group in self.groups if len(group.scores)]
         if len(ranked) < 2:
             return None
         best, second = ranked[:2]

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from pgrun.analysis.report.comparison import Band, Comparison, Setting
+from pgrun.analysis.report.comparison import Band, Comparison, SeedGroup
 from pgrun.analysis.report.curves import RETURN, History
 from pgrun.config.schema import RECENT_EPISODES
 from pgrun.store.files import write_whole
@@ -51,8 +51,8 @@ def rendered(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
-def _label(setting: Setting) -> str:
-    return textwrap.fill(setting.label, 44, max_lines=4, placeholder=" …")
+def _label(group: SeedGroup) -> str:
+    return textwrap.fill(group.label, 44, max_lines=4, placeholder=" …")
 
 
 def _mark_solved(axes: Axes, marks: set[float | None]) -> None:
@@ -102,7 +102,7 @@ def curves_figure(panels: Sequence[tuple[Comparison, Mapping[int, Band]]], metri
         rest = f"{sum(rank >= len(COLOURS) for rank in bands)} other settings"
         for rank, band in bands.items():
             if rank < len(COLOURS):
-                label = f"{rank + 1}. " * (len(bands) > 1) + _label(comparison.settings[rank])
+                label = f"{rank + 1}. " * (len(bands) > 1) + _label(comparison.groups[rank])
                 axes.plot(
                     band.points, band.middle, color=COLOURS[rank], label=label, zorder=20 - rank
                 )
@@ -120,10 +120,10 @@ def curves_figure(panels: Sequence[tuple[Comparison, Mapping[int, Band]]], metri
                     band.points, band.middle, color="0.75", linewidth=0.7, label=rest, zorder=2
                 )
                 rest = "_already listed"
-        histories = [history for setting in comparison.settings for history in setting.counted]
+        histories = [history for group in comparison.groups for history in group.counted]
         if metric == RETURN:
             _mark_solved(axes, {history.run.settings.env.solved_at for history in histories})
-        counts = sorted({len(comparison.settings[rank].counted) for rank in bands}) or [0]
+        counts = sorted({len(comparison.groups[rank].counted) for rank in bands}) or [0]
         seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
         has_bands = any(np.isfinite(band.low).any() for band in bands.values())
         axes.set_title(
@@ -143,23 +143,23 @@ def curves_figure(panels: Sequence[tuple[Comparison, Mapping[int, Band]]], metri
 
 
 def ranking_figure(comparison: Comparison) -> Figure:
-    settings = [setting for setting in comparison.settings if len(setting.scores)][:100]
-    labels = [textwrap.shorten(setting.label, 80, placeholder=" …") for setting in settings]
-    figure = Figure((10, 1.3 + 0.24 * len(settings)))
-    axes, rows = figure.subplots(), np.arange(len(settings))
-    scores = [setting.scores for setting in settings]
+    groups = [group for group in comparison.groups if len(group.scores)][:100]
+    labels = [textwrap.shorten(group.label, 80, placeholder=" …") for group in groups]
+    figure = Figure((10, 1.3 + 0.24 * len(groups)))
+    axes, rows = figure.subplots(), np.arange(len(groups))
+    scores = [group.scores for group in groups]
     seed_rows = rows.repeat([len(values) for values in scores])
     axes.plot(np.concatenate([[], *scores]), seed_rows, "|", color="0.6", label="One seed")
     axes.hlines(
         rows,
-        [s.low for s in settings],
-        [s.high for s in settings],
+        [s.low for s in groups],
+        [s.high for s in groups],
         color=COLOURS[0],
         linewidth=2,
         zorder=3,
     )
     axes.plot(
-        [s.score for s in settings],
+        [s.score for s in groups],
         rows,
         "o",
         color=COLOURS[0],
@@ -167,7 +167,7 @@ def ranking_figure(comparison: Comparison) -> Figure:
     )
     axes.set_yticks(rows, labels, fontsize=8)
     axes.set(
-        ylim=(len(settings) - 0.4, -0.6),
+        ylim=(len(groups) - 0.4, -0.6),
         xlabel=f"Return at {comparison.budget:,.0f} {comparison.axis}",
     )
     figure.legend(loc="outside upper right", ncols=2)
@@ -176,11 +176,11 @@ def ranking_figure(comparison: Comparison) -> Figure:
 
 def heat_map(comparison: Comparison) -> Figure | None:
     """Over the two varied numbers with the most values. Each cell is the best setting in it."""
-    settings = [setting for setting in comparison.all_settings if len(setting.scores)]
+    groups = [group for group in comparison.all_groups if len(group.scores)]
     levels = {
-        key: sorted({setting.values[key] for setting in settings})
+        key: sorted({group.values[key] for group in groups})
         for key in comparison.varied
-        if all(type(setting.values[key]) in (int, float) for setting in settings)
+        if all(type(group.values[key]) in (int, float) for group in groups)
     }
     keys = sorted(
         (key for key in levels if len(levels[key]) > 1), key=lambda key: -len(levels[key])
@@ -190,9 +190,9 @@ def heat_map(comparison: Comparison) -> Figure | None:
     figure = Figure((8, 5))
     axes = figure.subplots()
     if len(levels[keys[0]]) > _MOST_CELLS_A_SIDE:
-        image = _scatter(axes, settings, keys)
+        image = _scatter(axes, groups, keys)
     else:
-        image = _cells(axes, settings, {key: levels[key] for key in keys})
+        image = _cells(axes, groups, {key: levels[key] for key in keys})
     others = [key for key in comparison.varied if key not in keys]
     title = f"Return at {comparison.budget:,.0f} {comparison.axis}, interquartile mean"
     axes.set_title(textwrap.fill(title + f", at the best {', '.join(others)}" * bool(others), 70))
@@ -201,11 +201,11 @@ def heat_map(comparison: Comparison) -> Figure | None:
     return figure
 
 
-def _cells(axes: Axes, settings: Sequence[Setting], levels: Mapping[str, list[float]]) -> Any:
+def _cells(axes: Axes, groups: Sequence[SeedGroup], levels: Mapping[str, list[float]]) -> Any:
     (across, columns), (up, rows) = levels.items()
     grid = np.full((len(rows), len(columns)), np.nan)
-    for setting in reversed(settings):
-        grid[rows.index(setting.values[up]), columns.index(setting.values[across])] = setting.score
+    for group in reversed(groups):
+        grid[rows.index(group.values[up]), columns.index(group.values[across])] = group.score
     image = axes.imshow(grid, origin="lower", aspect="auto")
     for (row, column), score in np.ndenumerate(grid):
         colour = (
@@ -220,9 +220,9 @@ def _cells(axes: Axes, settings: Sequence[Setting], levels: Mapping[str, list[fl
     return image
 
 
-def _scatter(axes: Axes, settings: Sequence[Setting], keys: Sequence[str]) -> Any:
+def _scatter(axes: Axes, groups: Sequence[SeedGroup], keys: Sequence[str]) -> Any:
     """For a tuner's trials, which lie on no grid."""
-    across, up = ([setting.values[key] for setting in reversed(settings)] for key in keys)
+    across, up = ([group.values[key] for group in reversed(groups)] for key in keys)
     for values, set_scale in ((across, axes.set_xscale), (up, axes.set_yscale)):
         if min(values) > 0 and max(values) > 20 * min(values):
             set_scale("log")
@@ -230,4 +230,4 @@ def _scatter(axes: Axes, settings: Sequence[Setting], keys: Sequence[str]) -> An
         if axis.get_scale() == "log":  # its usual labels are maths text, which is switched off
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
-    return axes.scatter(across, up, c=[setting.score for setting in reversed(settings)], s=60)
+    return axes.scatter(across, up, c=[group.score for group in reversed(groups)], s=60)

@@ -32,8 +32,8 @@ def _section(
     body = "\n".join(f"<tr>{row('td', cells)}</tr>" for cells in rows[1:])
     failures = [
         f"{shown_path(history.run.path)} failed: {history.summary.error}"
-        for setting in comparison.all_settings
-        for history in setting.histories
+        for group in comparison.all_groups
+        for history in group.histories
         if history.has_failed
     ]
     pictures = [
