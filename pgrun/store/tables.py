@@ -1,5 +1,6 @@
-"""Read a run's CSV logs."""
+"""Read a run's CSV logs, as pgrun wrote them or as a spreadsheet saved them again."""
 
+import contextlib
 import csv
 import io
 from pathlib import Path
@@ -7,27 +8,103 @@ from pathlib import Path
 import numpy as np
 
 from pgrun.errors import UsageError
-from pgrun.store.run import EPISODES
+from pgrun.store.run import UPDATES
+from pgrun.store.spreadsheet import parse_numbers
+from pgrun.text import shown_path
 
 EPISODE_COLUMNS = ["episode", "steps", "episode_return", "episode_length"]
+_UPDATE_COLUMNS = ["update", "episode", "steps"]  # then the metrics, whose names hold a slash
+_COUNTS = {"update", "episode", "steps", "episode_length"}
+
+Table = dict[str, np.ndarray]
 
 
-def read_table(path: Path, is_complete: bool = True) -> dict[str, np.ndarray]:
-    """A CSV log's columns, with NaN for an empty cell. An incomplete log may end in half a line."""
+def read_table(path: Path, is_complete: bool = True) -> Table:
+    """A log's columns, in the order of training, with NaN for a metric's empty cell.
+
+    An incomplete log may end in half a line.
+    """
+    text = path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
+    text = f"{text}\n" if is_complete else text[: text.rfind("\n") + 1]
+    if not text.strip():
+        return {}
+    needed = _UPDATE_COLUMNS if path.name.endswith(UPDATES) else EPISODE_COLUMNS[:3]
     try:
-        text = path.read_text("utf-8-sig") if path.exists() else ""
-        header, _, body = (f"{text}\n" if is_complete else text[: text.rfind("\n") + 1]).partition(
-            "\n"
-        )
-        names = next(csv.reader([header]), [])
-        needed = EPISODE_COLUMNS if path.name == EPISODES else ["episode", "steps"]
-        if names and not set(needed) <= set(names):
-            raise ValueError(f"its first line must hold {','.join(needed)}, with commas between")
+        return _in_order(_as_written(text, needed) or _as_saved_again(text, needed), needed)
+    except (ValueError, csv.Error) as error:
+        raise UsageError(f"Cannot read {shown_path(path)}: {error}.") from None
+
+
+def _is_ours(name: str) -> bool:
+    return name in (*EPISODE_COLUMNS, *_UPDATE_COLUMNS) or "/" in name
+
+
+def _as_written(text: str, needed: list[str]) -> Table | None:
+    """The quick way, for a file in pgrun's own form."""
+    header, _, body = text.partition("\n")
+    names = header.split(",")
+    is_updates = names[:3] == _UPDATE_COLUMNS and all("/" in name for name in names[3:])
+    if not (is_updates or names == EPISODE_COLUMNS) or names[0] != needed[0] or not body.strip():
+        return None
+    if is_updates:
         body = body.replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
-        if not body.strip():
-            return {name: np.empty(0) for name in names}
-        table = np.loadtxt(io.StringIO(body), delimiter=",", quotechar='"', ndmin=2)
-        table = table[~np.isnan(table[:, 1:]).all(1)]
-        return dict(zip(names, table.T, strict=True))
-    except ValueError as error:
-        raise UsageError(f"Cannot read {path}: {error}") from None
+    with contextlib.suppress(ValueError):
+        columns = np.loadtxt(io.StringIO(body), delimiter=",", comments=None, ndmin=2).T
+        if np.isfinite(columns[: len(needed)]).all():
+            return dict(zip(names, columns, strict=True))
+    return None
+
+
+def _as_saved_again(text: str, needed: list[str]) -> Table:
+    delimiter, names, header_line = _find_header(text, needed)
+    places = {
+        name: names.index(name)
+        for name in names
+        if _is_ours(name) and (needed is _UPDATE_COLUMNS or name in EPISODE_COLUMNS)
+    }
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    lines, rows = [], []
+    for row in reader:
+        cells = [cell.strip() for cell in row] + [""] * (len(names) - len(row))
+        # A row with no episode or update number is a blank, a note or a total.
+        if reader.line_num <= header_line or not cells[places[needed[0]]][:1].isdigit():
+            continue
+        # A comma inside a number moves every cell after it.
+        if delimiter == "," and any(cell.isdigit() for cell in cells[len(names) :]):
+            raise ValueError(f"line {reader.line_num} has more cells than there are column names")
+        for name in needed:
+            if not cells[places[name]]:
+                raise ValueError(f"line {reader.line_num} has no {name}. Restore it")
+        lines.append(reader.line_num)
+        rows.append(cells)
+    columns = {name: [row[place] for row in rows] for name, place in places.items()}
+    return parse_numbers(columns, lines, _COUNTS, finite=needed, delimiter=delimiter)
+
+
+def _find_header(text: str, needed: list[str]) -> tuple[str, list[str], int]:
+    """The delimiter, the column names and their line number. A title may stand above them."""
+    for number, line in enumerate(text.split("\n"), 1):
+        for delimiter in ",;\t":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [c.strip() if "/" in c else "_".join(c.lower().split()) for c in cells]
+            if repeated := [name for name in needed if names.count(name) > 1]:
+                raise ValueError(f"two columns are named {repeated[0]}. Rename the added one")
+            if set(needed) <= set(names):
+                return delimiter, names, number
+    raise ValueError(f"no line names the columns {', '.join(needed)}. Save it as CSV in UTF-8")
+
+
+def _in_order(table: Table, needed: list[str]) -> Table:
+    """Undo sorting and copying. Rows that were filtered out cannot be made up for."""
+    key = needed[0]
+    if not np.array_equal(table[key], np.arange(1, len(table[key]) + 1)):
+        numbers, first, inverse = np.unique(table[key], return_index=True, return_inverse=True)
+        for name in needed:
+            if len(differing := table[key][table[name] != table[name][first][inverse]]):
+                raise ValueError(f"two rows for {key} {differing[0]:.0f} differ. Delete one")
+        if len(gaps := np.flatnonzero(numbers != np.arange(1, len(numbers) + 1))):
+            raise ValueError(f"{key} {gaps[0] + 1} is missing. Save it with all its rows")
+        table = {name: column[first] for name, column in table.items()}
+    if (table["steps"][1:] <= table["steps"][:-1]).any():
+        raise ValueError(f"its steps do not rise with each {key}. Restore the file")
+    return table
