@@ -83,7 +83,7 @@ def export(directory: str, output: str, greedy: bool, checkpoint: str | None, tr
     for name, tensor in inputs.items():
         flattened = ", from gymnasium.spaces.flatten" * (name == "observation" and not is_array)
         print(f"Input        {name}: {described(tensor)}{flattened}")
-    order = ": the choices, then the reals" * (module.action_shape is None)
+    order = ": discrete actions first, then continuous ones" * (module.action_shape is None)
     print(f"Output       action: {described(module(*inputs.values()))}{order}")
     print(f"Environment  {policy.env['id']} {policy.env['kwargs'] or ''}".rstrip())
     print(
