@@ -1,45 +1,22 @@
 """Reports, on runs whose returns are written by the test."""
 
+import functools
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import csv_rows, settings_for
+from helpers import csv_rows
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.structs import replace
+from written_runs import column, run_report, write_run
 
 from pgrun.analysis import statistics
-from pgrun.store.run import Run, Summary
-
-
-def write_run(folder, line, seed, returns, status="finished", length=10):
-    run = Run(
-        Path(folder, f"seed_{seed}"), replace(settings_for(f"env.solved_at=50 {line}"), seed=seed)
-    )
-    run.write_config()
-    rows = [f"{n},{n * length},{value},{length}\n" for n, value in enumerate(returns, 1)]
-    (run.path / "episodes.csv").write_text(
-        "episode,steps,episode_return,episode_length\n" + "".join(rows)
-    )
-    final = float(np.mean(returns[-100:])) if len(returns) else None
-    run.write_summary(Summary(status=status, seed=seed, episodes=len(returns), final_return=final))
-    return run.path
 
 
 @pytest.fixture
 def report(command):
-    def run(line="runs"):
-        status, output, errors = command(f"report {line} --output out")
-        assert status == 0, errors
-        return csv_rows("out/results.csv"), output
-
-    return run
-
-
-def column(rows, name):
-    return [float(row[name]) if row[name] else None for row in rows]
+    return functools.partial(run_report, command)
 
 
 def test_known_answers(report):
@@ -59,10 +36,10 @@ def test_known_answers(report):
     )
 
 
-def test_it_ranks_at_a_budget_that_all_reached(report):
+def test_a_sweep_in_progress_is_ranked_as_far_as_it_has_come(report):
     write_run("runs/long", "lr=0.1", 0, [10] * 200 + [99] * 200)
-    write_run("runs/short", "lr=0.2", 0, [20] * 200, "running", length=20)
-    write_run("runs/waiting", "lr=0.2", 1, [], "pending")
+    write_run("runs/short", "lr=0.2 episodes=400", 0, [20] * 200, "running", length=20)
+    write_run("runs/waiting", "lr=0.2 episodes=400", 1, [], "pending")
     rows, output = report()
     assert column(rows, "iqm") == [20, 10] and column(rows, "budget") == [200, 200]
     assert (
@@ -75,7 +52,7 @@ def test_it_ranks_at_a_budget_that_all_reached(report):
 
 
 def test_a_run_that_stopped_at_its_goal_keeps_its_score(report):
-    write_run("runs/a", "stop_at=50 lr=0.1", 0, [60] * 100)
+    write_run("runs/a", "stop_at=50 lr=0.1 episodes=300", 0, [60] * 100)
     write_run("runs/b", "stop_at=50 lr=0.2", 0, [5] * 200 + [40] * 100)
     rows, _ = report()
     assert (
@@ -90,7 +67,7 @@ def test_failed_seeds_cannot_flatter_a_setting(report):
         write_run("runs/steady", "lr=0.1", seed, [1] * 100 + [50] * 100)
         write_run(
             "runs/risky",
-            "lr=0.2",
+            "lr=0.2 episodes=200",
             seed,
             [90] * (20 if seed else 200),
             "failed" if seed else "finished",
@@ -159,8 +136,8 @@ def test_logs_saved_again_on_windows_or_still_being_written(report, refusal):
     write_run("runs", "", 0, [1.5, 2.5], "running")
     path.write_text(clean + "3,30,9")
     assert column(report()[0], "iqm") == [2]
-    path.write_text(clean.replace(",", ";"))
-    assert "commas" in refusal("report runs")
+    path.write_text(clean.replace("steps", "time"))
+    assert "no line names the columns" in refusal("report runs")
 
 
 @given(

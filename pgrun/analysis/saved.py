@@ -15,7 +15,6 @@ from pgrun.state import within
 from pgrun.store.checkpoint import Checkpoint, Kept, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
 from pgrun.store.run import Run, run_paths
-from pgrun.text import shown_path
 
 MID_TRAINING = "mid-training"
 
@@ -37,9 +36,9 @@ def open_only_run(directory: str | os.PathLike[str], which: str, trust: bool) ->
     root = existing(directory)
     paths = run_paths(root) or [root]
     if len(paths) > 1:
-        raise UsageError(
-            f"{directory} holds {len(paths)} runs. Name one, such as {shown_path(paths[0])}"
-        )
+        from pgrun.analysis.report.command import advice_on_choosing
+
+        raise UsageError(f"{directory} holds {len(paths)} runs. {advice_on_choosing(root)}")
     return open_saved(paths[0], which, trust)
 
 

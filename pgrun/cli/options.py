@@ -105,7 +105,7 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     if command == "report":
         add("directories", nargs="+", metavar="DIR", help="runs or sweeps, finished or not")
         add("--metric", default="episode/return", help="what the curves show: any logged metric")
-        add("--x", choices=["episodes", "steps"], help="the budget to plot and rank by")
+        add("--x", choices=["episodes", "steps", "updates"], help="the budget to plot and rank by")
         add("--best-over", metavar="KEY", help="compare settings, each at its best value of KEY")
         add("--output", metavar="DIR", help="default: report/ in the first DIR")
         return parser

@@ -27,12 +27,13 @@ class RunResult:
 
 def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
     summaries = [run.read_summary() for run in runs]
+    # Every file is written before anything is printed, so that a closed pipe loses nothing.
     if len(runs) == 1:
-        _conclude_one(runs[0], summaries[0])
+        text = _sum_up_one(runs[0], summaries[0])
     else:
         from pgrun.analysis.report.command import sum_up
 
-        sum_up(root, runs, plot=runs[0].settings.plot)
+        text = sum_up(root, runs, plot=runs[0].settings.plot) + "\n"
 
     results = [
         RunResult(
@@ -41,7 +42,7 @@ def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
         )
         for run, s in zip(runs, summaries, strict=True)
     ]  # fmt: skip
-    print(f"Directory    {shown_path(root)}")
+    print(f"{text}Directory    {shown_path(root)}")
     print(f"Curves       tensorboard --logdir {shlex.quote(shown_path(root))}", flush=True)
     for result in results:
         if result.status != "finished":
@@ -50,18 +51,18 @@ def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
     return results
 
 
-def _conclude_one(run: Run, summary: Summary) -> None:
+def _sum_up_one(run: Run, summary: Summary) -> str:
     if summary.final_return is None:
-        return
-    mark = run.settings.env.solved_at
-    is_solved = (
-        mark is not None and summary.episodes >= RECENT_EPISODES and summary.final_return >= mark
-    )
-    print(
-        f"Result       final_return {number(summary.final_return)}{' (solved)' * is_solved} after "
-        f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training"
-    )
+        return ""
     if run.settings.plot:
         from pgrun.analysis.report.figures import draw_run
 
         draw_run(run)
+    mark = run.settings.env.solved_at
+    is_solved = (
+        mark is not None and summary.episodes >= RECENT_EPISODES and summary.final_return >= mark
+    )
+    return (
+        f"Result       final_return {number(summary.final_return)}{' (solved)' * is_solved} after "
+        f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training\n"
+    )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pgrun.analysis import statistics
-from pgrun.analysis.report.comparison import Comparison
+from pgrun.analysis.report.comparison import compare
 from pgrun.analysis.report.curves import RETURN, History
 from pgrun.store import events
 from pgrun.store.files import write_whole, writing
@@ -25,10 +25,8 @@ def write_seed_bands(histories: Sequence[History]) -> None:
     for folder, seeds in by_folder.items():
         if len(seeds) < 2 or not all(h.run.path.name.startswith("seed_") for h in seeds):
             continue
-        comparison = Comparison(seeds, "steps")
-        if len(comparison.groups) > 1 or not (
-            band := comparison.band(comparison.groups[0], RETURN, statistics.mean)
-        ):
+        groups = [group for comparison in compare(seeds, "steps") for group in comparison.groups]
+        if len(groups) > 1 or not (band := groups[0].band(RETURN, "steps", statistics.mean)):
             continue
         values = np.array(
             [band.middle, *np.where(np.isnan(band.low), band.middle, [band.low, band.high])]

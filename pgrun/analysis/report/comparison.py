@@ -1,198 +1,81 @@
-"""Group runs by the settings that differ, and rank the groups fairly."""
+"""Rank the experiments that share a task and a budget, and list the others apart."""
 
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pgrun.analysis import statistics
-from pgrun.analysis.report.curves import RETURN, History
+from pgrun.analysis.report.budgets import main_unit, spelled_budget
+from pgrun.analysis.report.cohorts import TASK_KEYS, Cohort, split_into_cohorts, varied_keys
+from pgrun.analysis.report.curves import History
+from pgrun.analysis.report.seed_group import SeedGroup
 from pgrun.analysis.statistics import FEWEST_FOR_INTERVAL, interquartile_mean
-from pgrun.config.schema import defining_values
+from pgrun.config.schema import BUDGETS, RECENT_EPISODES
 from pgrun.errors import UsageError, suggest
 from pgrun.text import shown_path, spelled
 
-_CURVE_POINTS, _CURVE_RESAMPLES = 100, 400
 _PLENTY_OF_SEEDS = 10
-_CHANGES_THE_TASK = ("env.max_episode_steps", "env.kwargs", "env.wrappers")
-
-
-@dataclasses.dataclass
-class SeedGroup:
-    """One combination of the settings that differ, with all its seeds."""
-
-    values: dict[str, Any]
-    histories: list[History]
-    scores: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0))
-    score: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
-    area: float = math.nan
-    solved: float = math.nan
-    steps_to_solve: float = math.nan
-    best_beats: float = math.nan
-
-    @property
-    def label(self) -> str:
-        return (
-            " ".join(f"{key}={spelled(value)}" for key, value in self.values.items()) or "all seeds"
-        )
-
-    @property
-    def counted(self) -> list[History]:
-        """A run that has not started says nothing; one that failed at once does."""
-        return [h for h in self.histories if h.has_failed or h.reach("episodes")]
-
-    @property
-    def failed(self) -> int:
-        return sum(history.has_failed for history in self.histories)
-
-    @property
-    def unfinished(self) -> int:
-        return sum(h.summary.status not in ("finished", "failed") for h in self.histories)
-
-
-@dataclasses.dataclass(frozen=True)
-class Band:
-    points: np.ndarray
-    middle: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-
-def _values(history: History) -> dict[str, Any]:
-    values = defining_values(history.run.settings)
-    for key in ("baseline", "net", "loss"):
-        values[key] = values.pop(f"{key}._target_") or values.get(f"{key}.name")
-        values.pop(f"{key}.name", None)
-    del values["seed"]
-    return values
 
 
 class Comparison:
-    """The runs of one environment. `groups` is in order of rank."""
+    """One table. `groups` is in order of rank, if `is_ranked`.
+
+    `differing` names the settings that vary anywhere among this environment's runs.
+    """
 
     def __init__(
-        self, histories: Sequence[History], axis: str | None, best_over: str | None = None
+        self, cohorts: Sequence[Cohort], differing: Sequence[str], is_ranked: bool
     ) -> None:
-        self.env_id = histories[0].run.settings.env.id
-        self.axis = axis or (
-            "steps" if all(h.run.settings.steps for h in histories) else "episodes"
-        )
-        self.notes: list[str] = []
-        self.groups = self._group(histories)
-        self.budget = self._common_budget()
-        # A failed seed takes this from its failure on. Dropping it would flatter its setting.
-        lows = [h.returns.smoothed.min() for h in histories if h.reach("episodes")]
-        self._worst = min(lows, default=math.nan)
-        for group in self.groups:
-            self._measure(group)
-        self.groups.sort(key=lambda s: (math.isnan(s.score), *np.nan_to_num([-s.score, -s.area])))
-        self.all_groups = self.groups
-        if best_over:
-            self._keep_best(best_over)
-        best = self.groups[0]
-        for other in self.groups[1:]:
-            if len(other.scores):
-                other.best_beats = statistics.chance_of_beating(best.scores, other.scores)
-        self._add_notes()
-
-    def _group(self, histories: Sequence[History]) -> list[SeedGroup]:
-        values = [_values(history) for history in histories]
-        keys = dict.fromkeys(key for run in values for key in run)
-        self.varied = [key for key in keys if len({repr(run.get(key)) for run in values}) > 1]
-        for key in (
-            "net.hidden",
-            "net.activation",
-        ):  # left out where the network's name implies them
-            names = {run["net"] for run in values}
-            if key in self.varied and len({(run["net"], repr(run[key])) for run in values}) == len(
-                names
-            ):
-                self.varied.remove(key)
-        groups: dict[str, tuple[dict[str, Any], dict[int, History]]] = {}
-        for history, run in sorted(
-            zip(histories, values, strict=True), key=lambda pair: pair[0].reach("steps")
-        ):
-            own = {key: run.get(key) for key in self.varied}
-            groups.setdefault(repr(own), (own, {}))[1][history.run.settings.seed] = history
-        ranked = [
-            SeedGroup(own, [seeds[s] for s in sorted(seeds)])
-            for _, (own, seeds) in sorted(groups.items())
-        ]
-        if repeats := len(histories) - sum(len(group.histories) for group in ranked):
+        experiments = [experiment for cohort in cohorts for experiment in cohort.experiments]
+        first = experiments[0].values
+        self.env_id, self.is_ranked = first["env.id"], is_ranked
+        self.varied = varied_keys([experiment.values for experiment in experiments])
+        if not (is_ranked or self.varied):  # a single row, described by what sets it apart
+            self.varied = [key for key in differing if first.get(key) is not None]
+        # What all rows share, and other tables of the environment do not.
+        self.context = {
+            key: first.get(key)
+            for key in differing
+            if key not in self.varied and (key.startswith(TASK_KEYS) or key in BUDGETS)
+        }
+        self.notes = list(dict.fromkeys(note for cohort in cohorts for note in cohort.notes))
+        if repeats := sum(experiment.repeats for experiment in experiments):
             self.notes.append(
                 f"Runs that repeat another's settings and seed are counted once: {repeats} left out."
             )
-        return ranked
-
-    def _common_budget(self) -> float:
-        counted = [history for group in self.groups for history in group.counted]
-        furthest = max((history.reach(self.axis) for history in counted), default=0.0)
-        limiting = [h for h in counted if not (h.has_failed or h.stopped_at_goal)]
-        if not limiting:
-            return furthest
-        shortest = min(limiting, key=lambda history: history.reach(self.axis))
-        if (budget := shortest.reach(self.axis)) < 0.9 * furthest:
-            self.notes.append(
-                f"Some runs went on to {furthest:,.0f} {self.axis}. "
-                f"All are compared where the shortest ends: {shown_path(shortest.run.path)}"
-            )
-        return budget
-
-    def _after_the_end(self, history: History) -> float:
-        return self._worst if history.has_failed else history.returns.smoothed[-1]
-
-    def table(self, group: SeedGroup, metric: str, points: np.ndarray) -> np.ndarray:
-        """[points, seeds] of a smoothed metric. A run that stopped at its goal keeps its last value."""
-        columns = []
-        for history in group.counted:
-            curve = history.returns if metric == RETURN else history.curve(metric)
-            column = (
-                curve.at(self.axis, points) if len(curve.values) else np.full(len(points), np.nan)
-            )
-            if history.has_failed and metric == RETURN:
-                column = np.where(points >= history.reach(self.axis), self._worst, column)
-                column[np.isnan(column)] = self._worst
-            if np.isfinite(column).all():
-                columns.append(column)
-        return np.array(columns).reshape(-1, len(points)).T
-
-    def band(
-        self, group: SeedGroup, metric: str, statistic: statistics.Statistic = interquartile_mean
-    ) -> Band | None:
-        points = np.unique(np.linspace(0, self.budget, _CURVE_POINTS + 1)[1:].round().clip(1))
-        # Only from where every seed has a value: an evaluation says nothing of what came before it.
-        firsts = [getattr(h.curve(metric), self.axis)[:1] for h in group.counted]
-        points = points[points >= np.concatenate([[0], *firsts]).max()]
-        if not len(points) or not (values := self.table(group, metric, points)).size:
-            return None
-        return Band(
-            points, statistic(values), *statistics.interval(values, statistic, _CURVE_RESAMPLES)
+        self.groups = [group for cohort in cohorts for group in self._scored(cohort)]
+        self.groups.sort(key=lambda group: list(map(_in_any_order, group.values.values())))
+        self.all_groups = self.groups
+        units = {main_unit(cohort.histories, cohort.budget) for cohort in cohorts}
+        self.axis = units.pop() if len(units) == 1 else "steps"
+        # None where each row has a budget of its own.
+        self.budget = (
+            cohorts[0].budget if all(c.budget == cohorts[0].budget for c in cohorts) else None
         )
+        self.has_episodes = any(cohort.work for cohort in cohorts)
+        if is_ranked:
+            self.groups.sort(
+                key=lambda g: (math.isnan(g.score), *np.nan_to_num([-g.score, -g.area]))
+            )
+            self._compare_with_best()
+        self._add_notes(differing)
 
-    def _measure(self, group: SeedGroup) -> None:
-        counted = group.counted
-        if all(history.has_failed for history in counted) or not self.budget:
-            return
-        group.scores = self.table(group, RETURN, np.array([self.budget]))[0]
-        group.score = float(interquartile_mean(group.scores))
-        group.low, group.high = statistics.interval(group.scores, interquartile_mean).tolist()
-        areas = [h.area(self.axis, self.budget, self._after_the_end(h)) for h in counted]
-        group.area = float(interquartile_mean(np.array(areas)))
-        if counted[0].run.settings.env.solved_at is not None:
-            steps = np.array([h.steps_to_solve(self.axis, self.budget) for h in counted])
-            group.solved = float(np.isfinite(steps).mean())
-            # Over all seeds, solved or not, so that a setting cannot look fast by failing often.
-            group.steps_to_solve = float(np.quantile(steps, 0.5, method="lower"))
+    def _scored(self, cohort: Cohort) -> list[SeedGroup]:
+        lows = [h.returns.smoothed.min() for h in cohort.histories if h.reach("episodes")]
+        worst = min(lows, default=math.nan)
+        return [SeedGroup(one, self.varied, cohort.budget, worst) for one in cohort.experiments]
 
-    def _keep_best(self, key: str) -> None:
-        if key not in self.varied:
-            hint = suggest(key, self.varied) if self.varied else "No setting does."
-            raise UsageError(f"--best-over {key}: it does not vary among these runs. {hint}")
+    def _compare_with_best(self) -> None:
+        best = self.groups[0]
+        for other in self.groups[1:]:
+            if min(len(best.scores), len(other.scores)) >= FEWEST_FOR_INTERVAL:
+                other.best_beats = statistics.chance_of_beating(best.scores, other.scores)
+
+    def keep_best(self, key: str) -> None:
         best: dict[str, SeedGroup] = {}
         for group in self.groups:
             best.setdefault(repr([v for k, v in group.values.items() if k != key]), group)
@@ -201,48 +84,120 @@ class Comparison:
             f"Each row is at its best {key}. The same seeds chose and scored it, which flatters it."
         )
 
-    def _add_notes(self) -> None:
-        if tasks := [key for key in self.varied if key.startswith(_CHANGES_THE_TASK)]:
-            self.notes.append(f"{', '.join(tasks)} differs, so these rows may be different tasks.")
+    def _add_notes(self, differing: Sequence[str]) -> None:
+        if not self.is_ranked:
+            if tasks := [key for key in differing if key.startswith(TASK_KEYS)]:
+                self.notes.append(f"Runs that differ in {', '.join(tasks)} may be different tasks.")
+            if set(differing) & set(BUDGETS):
+                self.notes.append("Runs with different budgets are not ranked against each other.")
         if any(group.failed for group in self.groups):
             self.notes.append(
                 "From its failure on, a failed seed counts as the worst return that any run had."
             )
-        fewest = min((len(s.scores) for s in self.groups if len(s.scores)), default=0)
+        fewest = min((len(group.scores) for group in self.groups if len(group.scores)), default=0)
         if fewest < FEWEST_FOR_INTERVAL:
-            self.notes.append(
-                f"Too few seeds: an interval needs {FEWEST_FOR_INTERVAL}, and differences may be luck. "
-                f"Use num_seeds={_PLENTY_OF_SEEDS} or more."
-            )
+            if self.is_ranked:
+                self.notes.append(
+                    f"Too few seeds: an interval needs {FEWEST_FOR_INTERVAL}, and differences may "
+                    f"be luck. Use num_seeds={_PLENTY_OF_SEEDS} or more."
+                )
         elif fewest < _PLENTY_OF_SEEDS:
             self.notes.append(
                 f"With fewer than {_PLENTY_OF_SEEDS} seeds, intervals tend to be too narrow."
             )
 
+    @property
+    def title(self) -> str:
+        task = [f"{key}={spelled(v)}" for key, v in self.context.items() if key not in BUDGETS]
+        return " ".join([self.env_id, *task])
+
+    @property
+    def scored_at(self) -> str:
+        return spelled_budget(self.budget) if self.budget else "each row's own budget"
+
+    @property
+    def heading(self) -> str:
+        how = "ranked by" if self.is_ranked else "listed apart and not ranked:"
+        return f"{self.title}, {how} the mean of the last {RECENT_EPISODES} returns at {self.scored_at}"
+
+    def left_out(self) -> list[str]:
+        """A line for each run that is not scored, or not plotted. Those with a bad log come first."""
+        bad, short = [], []
+        for group in self.all_groups:
+            scored = set(group.scored)
+            for history in group.histories:
+                if history.problem:
+                    bad.append(
+                        f"Not {'plotted' if history in scored else 'scored'}: {history.problem}"
+                    )
+                elif history not in scored:
+                    reach = history.reach(group.unit)
+                    state = f"is at {reach:,.0f} {group.unit}" if reach else "has logged no episode"
+                    short.append(f"Not scored: {shown_path(history.run.path)} {state}.")
+        return bad + short
+
+    def best_run(self) -> Path | None:
+        """The best seed of the top row."""
+        best = self.groups[0].best_seed() if self.is_ranked else None
+        return best.run.path if best else None
+
     def verdict(self) -> str | None:
         ranked = [group for group in self.groups if len(group.scores)]
-        if len(ranked) < 2:
+        if len(ranked) < 2 or not self.is_ranked:
             return None
         best, second = ranked[:2]
+        is_partial = any(len(group.scored) < len(group.histories) for group in self.all_groups)
+        among = " of what could be scored" * is_partial
         if min(len(best.scores), len(second.scores)) < FEWEST_FOR_INTERVAL:
-            return f"Highest: {best.label}, on too few seeds to say that it is better."
+            return f"Highest{among}: {best.label}, on too few seeds to say that it is better."
         draws = [
-            statistics.bootstrap(s.scores, interquartile_mean, seed=n)
-            for n, s in enumerate(ranked[:2])
+            statistics.bootstrap(group.scores, interquartile_mean, seed=n)
+            for n, group in enumerate(ranked[:2])
         ]
         chance = statistics.chance_of_beating(*draws)
         reading = "a clear lead" if chance >= 0.975 else "which is not a clear lead"
         return (
-            f"Best: {best.label}. "
+            f"Best{among}: {best.label}. "
             f"It is ahead of the runner-up in {chance:.0%} of bootstrap draws, {reading}."
         )
 
 
+def _in_any_order(value: Any) -> tuple[bool, Any]:
+    """A sort key for a setting whose values may be of mixed types: numbers first, by size."""
+    return (False, value) if type(value) in (int, float) else (True, repr(value))
+
+
 def compare(
-    histories: Sequence[History], axis: str | None = None, best_over: str | None = None
+    histories: Sequence[History], unit: str | None = None, best_over: str | None = None
 ) -> list[Comparison]:
-    """One comparison for each environment, since returns from different ones cannot be ranked."""
+    """For each environment: its rankings, then one list of the experiments that have no rival."""
     by_env = defaultdict(list)
     for history in histories:
         by_env[history.run.settings.env.id].append(history)
-    return [Comparison(group, axis, best_over) for group in by_env.values()]
+
+    comparisons = []
+    for runs in by_env.values():
+        cohorts = split_into_cohorts(runs, unit)
+        differing = varied_keys([one.values for cohort in cohorts for one in cohort.experiments])
+        apart = []
+        for cohort in cohorts:
+            is_most_runs = cohort is cohorts[0] and 2 * len(cohort.histories) > len(runs)
+            if len(cohort.experiments) > 1 or len(cohorts) == 1 or is_most_runs:
+                comparisons.append(Comparison([cohort], differing, is_ranked=True))
+            else:
+                apart.append(cohort)
+        if apart:
+            comparisons.append(Comparison(apart, differing, is_ranked=False))
+    if best_over:
+        _keep_best([comparison for comparison in comparisons if comparison.is_ranked], best_over)
+    return comparisons
+
+
+def _keep_best(rankings: Sequence[Comparison], key: str) -> None:
+    varied = {key for ranking in rankings for key in ranking.varied}
+    if key not in varied:
+        hint = suggest(key, varied) if varied else "No setting does."
+        raise UsageError(f"--best-over {key}: it does not vary within one task and budget. {hint}")
+    for ranking in rankings:
+        if key in ranking.varied:
+            ranking.keep_best(key)

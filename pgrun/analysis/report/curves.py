@@ -6,12 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from pgrun.config.schema import RECENT_EPISODES
+from pgrun.config.schema import BUDGETS, RECENT_EPISODES
+from pgrun.errors import UsageError
 from pgrun.store.run import EPISODES, UPDATES, Run
-from pgrun.store.tables import read_table
+from pgrun.store.tables import Table, read_table
+from pgrun.text import shown_path
 
 RETURN = "episode/return"
 EPISODE_METRICS = {RETURN: "episode_return", "episode/length": "episode_length"}
+
+# Amounts of episodes, steps or updates. Of several, whichever comes first ends a run.
+Budget = dict[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,24 +34,44 @@ class Curve:
         sums = np.concatenate([[0], self.values.cumsum()])
         return (sums[1:] - sums[first]) / (np.arange(1, len(sums)) - first)
 
-    def at(self, axis: str, points: np.ndarray) -> np.ndarray:
-        """The smoothed value last logged by each point; before the first, the first."""
-        return self.smoothed[(getattr(self, axis).searchsorted(points, "right") - 1).clip(0)]
-
 
 class History:
+    """A log that is missing or unreadable counts as empty, and `problem` says why."""
+
     def __init__(self, run: Run) -> None:
         self.run, self.summary = run, run.read_summary()
-        self._episodes = self._read(EPISODES)
-        self.returns = self.curve(RETURN)
         self.has_failed = self.summary.status == "failed"
+        self.budget: Budget = {
+            unit: amount for unit in BUDGETS if (amount := getattr(run.settings, unit))
+        }
+        self.problem: str | None = None
+        try:
+            self._episodes = self._read(EPISODES)
+        except UsageError as error:
+            self._episodes, self.problem = {}, str(error)
+        self.returns = self.curve(RETURN)
+
+    def _read(self, name: str) -> Table:
+        path, summary = self.run.path / name, self.summary
+        # "pending" with a log means that summary.json was deleted.
+        table = read_table(path, is_complete=summary.status in ("finished", "pending"))
+        logged = table["episode"][-1] if len(table.get("episode", ())) else 0
+        if not logged and summary.episodes:
+            raise UsageError(f"{shown_path(path)} is {'empty' if path.exists() else 'missing'}.")
+        if logged < summary.episodes and summary.status == "finished":
+            raise UsageError(
+                f"{shown_path(path)} ends at episode {logged:,.0f} of {summary.episodes:,}. "
+                "Save it with all its rows."
+            )
+        return table
 
     @cached_property
-    def _updates(self) -> dict[str, np.ndarray]:
-        return self._read(UPDATES)
-
-    def _read(self, name: str) -> dict[str, np.ndarray]:
-        return read_table(self.run.path / name, is_complete=self.summary.status == "finished")
+    def _updates(self) -> Table:
+        try:
+            return self._read(UPDATES)
+        except UsageError as error:
+            self.problem = self.problem or str(error)
+            return {}
 
     def metrics(self) -> list[str]:
         return [*EPISODE_METRICS, *(name for name in self._updates if "/" in name)]
@@ -59,27 +84,75 @@ class History:
         logged = np.isfinite(values)
         return Curve(table["episode"][logged], table["steps"][logged], values[logged])
 
-    def reach(self, axis: str) -> float:
-        points = getattr(self.returns, axis)
-        return float(points[-1]) if len(points) else 0.0
+    def positions(self, curve: Curve, unit: str) -> np.ndarray:
+        """Where each value lies. A batch's episodes share its update out evenly between them."""
+        if unit != "updates":
+            return getattr(curve, unit)
+        if size := self.run.settings.episodes_per_update:
+            return curve.episodes / size
+        ends = np.concatenate([[0], self._updates.get("episode", [])])
+        return np.interp(curve.episodes, ends, np.arange(len(ends)))
+
+    def smoothed_at(self, curve: Curve, unit: str, points: np.ndarray) -> np.ndarray:
+        """The smoothed value last logged by each point; before the first, the first."""
+        logged = self.positions(curve, unit).searchsorted(points, "right")
+        return curve.smoothed[(logged - 1).clip(0)]
+
+    def reach(self, unit: str) -> float:
+        if not len(self.returns.values):
+            return 0.0
+        if unit == "updates" and self.summary.status == "finished" and self.summary.updates:
+            return self.summary.updates  # which saves reading updates.csv
+        return float(self.positions(self.returns, unit)[-1])
+
+    def share_of(self, budget: Budget) -> float:
+        return max(self.reach(unit) / amount for unit, amount in budget.items())
+
+    @cached_property
+    def stopped_at_goal(self) -> bool:
+        goal, status = self.run.settings.stop_at, self.summary.status
+        if goal is None or status not in ("finished", "pending"):
+            return False
+        if len(self.returns.values) < RECENT_EPISODES:
+            return False
+        # The summary's figure is exact, and the log's rounded.
+        return (self.summary.final_return or self.returns.smoothed[-1]) >= goal
+
+    def covers(self, budget: Budget) -> bool:
+        """Whether the run has a score at `budget`. One that ended early for good does."""
+        if self.has_failed:
+            return True
+        return (self.stopped_at_goal or self.share_of(budget) >= 1) and not self.problem
 
     @property
-    def stopped_at_goal(self) -> bool:
-        goal, summary = self.run.settings.stop_at, self.summary
-        reached = goal is not None and (summary.final_return or 0.0) >= goal
-        return summary.status == "finished" and summary.episodes >= RECENT_EPISODES and reached
+    def is_unfinished(self) -> bool:
+        if self.summary.status == "pending":
+            return not self.covers(self.budget)
+        # A finished run falls short if it was then given a larger budget.
+        return self.summary.status not in ("finished", "failed") or not (
+            self.problem or self.covers(self.budget)
+        )
 
-    def steps_to_solve(self, axis: str, budget: float) -> float:
-        """When the mean of 100 returns first reached the mark. Infinite if not within the budget."""
+    def spent_at(self, budget: Budget, unit: str) -> float:
+        """Where `budget` ran out for this run, in `unit`, which is one of its units."""
+        points: list[float] = [budget[unit]]
+        for other, amount in budget.items():
+            if other != unit and self.reach(other) >= amount:
+                within = int(self.positions(self.returns, other).searchsorted(amount, "right"))
+                points.append(self.positions(self.returns, unit)[max(within - 1, 0)])
+        return float(min(points))
+
+    def steps_to_solve(self, unit: str, end: float) -> float:
+        """When the mean of 100 returns first reached the mark. Infinite if not by `end`."""
         curve, mark = self.returns, self.run.settings.env.solved_at
         if mark is None:
             return math.inf
-        eligible = (curve.episodes >= RECENT_EPISODES) & (getattr(curve, axis) <= budget)
+        eligible = (curve.episodes >= RECENT_EPISODES) & (self.positions(curve, unit) <= end)
         solved = curve.steps[eligible & (curve.smoothed >= mark)]
         return float(solved[0]) if len(solved) else math.inf
 
-    def area(self, axis: str, budget: float, after_the_end: float) -> float:
-        """The area under the raw return curve up to the budget, divided by the budget."""
-        edges = np.concatenate([[0], getattr(self.returns, axis)]).clip(max=budget)
+    def area(self, unit: str, end: float, after_the_log: float) -> float:
+        """The area under the raw return curve up to `end`, divided by `end`."""
+        edges = np.concatenate([[0], self.positions(self.returns, unit)]).clip(max=end)
         inside = float(np.diff(edges) @ self.returns.values)
-        return (inside + (budget - edges[-1]) * after_the_end) / budget
+        return (inside + (end - edges[-1]) * after_the_log) / end

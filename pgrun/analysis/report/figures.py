@@ -11,10 +11,12 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from pgrun.analysis.report.comparison import Band, Comparison, SeedGroup
+from pgrun.analysis.report.comparison import Comparison
 from pgrun.analysis.report.curves import RETURN, History
+from pgrun.analysis.report.rows import Panel
+from pgrun.analysis.report.seed_group import SeedGroup
 from pgrun.config.schema import RECENT_EPISODES
 from pgrun.store.files import write_whole
 from pgrun.store.run import Run
@@ -23,6 +25,7 @@ from pgrun.text import number, spelled
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
 _MOST_RAW_POINTS, _MOST_CELLS_A_SIDE = 20_000, 16
+_AXIS_LABELS = {"episodes": "Episode", "steps": "Environment steps", "updates": "Update"}
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -62,6 +65,8 @@ def _mark_solved(axes: Axes, marks: set[float | None]) -> None:
 
 def draw_run(run: Run) -> None:
     curve, settings = History(run).returns, run.settings
+    if not len(curve.values):
+        return  # the log is gone, so an earlier figure is all there is
     shown = slice(None, None, max(len(curve.values) // _MOST_RAW_POINTS, 1))
     with styled():
         figure = Figure((7, 4.4))
@@ -93,7 +98,7 @@ def draw_run(run: Run) -> None:
         write_whole(run.path / "returns.png", rendered(figure, "png"))
 
 
-def curves_figure(panels: Sequence[tuple[Comparison, Mapping[int, Band]]], metric: str) -> Figure:
+def curves_figure(panels: Sequence[Panel], metric: str) -> Figure:
     """A panel for each comparison, from its bands by rank. Only the leaders get colours and labels."""
     figure = Figure((10, 4.8 * len(panels)))
     for axes, (comparison, bands) in zip(
@@ -102,7 +107,8 @@ def curves_figure(panels: Sequence[tuple[Comparison, Mapping[int, Band]]], metri
         rest = f"{sum(rank >= len(COLOURS) for rank in bands)} other settings"
         for rank, band in bands.items():
             if rank < len(COLOURS):
-                label = f"{rank + 1}. " * (len(bands) > 1) + _label(comparison.groups[rank])
+                is_numbered = comparison.is_ranked and len(bands) > 1
+                label = f"{rank + 1}. " * is_numbered + _label(comparison.groups[rank])
                 axes.plot(
                     band.points, band.middle, color=COLOURS[rank], label=label, zorder=20 - rank
                 )
@@ -120,23 +126,26 @@ def curves_figure(panels: Sequence[tuple[Comparison, Mapping[int, Band]]], metri
                     band.points, band.middle, color="0.75", linewidth=0.7, label=rest, zorder=2
                 )
                 rest = "_already listed"
-        histories = [history for group in comparison.groups for history in group.counted]
+        histories = [history for group in comparison.groups for history in group.scored]
+        furthest = max((band.points[-1] for band in bands.values()), default=0)
+        budget = (comparison.budget or {}).get(comparison.axis, furthest)
+        if furthest > 1.05 * budget:
+            axes.axvline(budget, color="0.4", linestyle=":", linewidth=1, label="Scored here")
         if metric == RETURN:
             _mark_solved(axes, {history.run.settings.env.solved_at for history in histories})
-        counts = sorted({len(comparison.groups[rank].counted) for rank in bands}) or [0]
+        counts = sorted({len(comparison.groups[rank].scored) for rank in bands}) or [0]
         seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
         has_bands = any(np.isfinite(band.low).any() for band in bands.values())
         axes.set_title(
-            f"{comparison.env_id}: interquartile mean of {seeds} seed{'s' * (seeds != '1')}"
+            f"{textwrap.fill(comparison.title, 70)}: interquartile mean of {seeds} seed{'s' * (seeds != '1')}"
             + (", with 95% bootstrap band" if has_bands else " (too few for a band)")
         )
         name = "Return" if metric == RETURN else metric
-        axes.set(
-            xlabel="Environment steps" if comparison.axis == "steps" else "Episode", xlim=(0, None)
-        )
+        axes.set(xlabel=_AXIS_LABELS[comparison.axis], xlim=(0, None))
         axes.set_ylabel(f"{name} (mean over the last {RECENT_EPISODES} episodes)")
-        if comparison.budget >= 100_000:
+        if furthest >= 100_000:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
         if bands:
             axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
     return figure
@@ -168,7 +177,7 @@ def ranking_figure(comparison: Comparison) -> Figure:
     axes.set_yticks(rows, labels, fontsize=8)
     axes.set(
         ylim=(len(groups) - 0.4, -0.6),
-        xlabel=f"Return at {comparison.budget:,.0f} {comparison.axis}",
+        xlabel=f"Return at {comparison.scored_at}",
     )
     figure.legend(loc="outside upper right", ncols=2)
     return figure
@@ -185,7 +194,7 @@ def heat_map(comparison: Comparison) -> Figure | None:
     keys = sorted(
         (key for key in levels if len(levels[key]) > 1), key=lambda key: -len(levels[key])
     )[:2]
-    if len(keys) < 2:
+    if len(keys) < 2 or not comparison.is_ranked:
         return None
     figure = Figure((8, 5))
     axes = figure.subplots()
@@ -194,7 +203,7 @@ def heat_map(comparison: Comparison) -> Figure | None:
     else:
         image = _cells(axes, groups, {key: levels[key] for key in keys})
     others = [key for key in comparison.varied if key not in keys]
-    title = f"Return at {comparison.budget:,.0f} {comparison.axis}, interquartile mean"
+    title = f"Return at {comparison.scored_at}, interquartile mean"
     axes.set_title(textwrap.fill(title + f", at the best {', '.join(others)}" * bool(others), 70))
     axes.set(xlabel=keys[0], ylabel=keys[1])
     figure.colorbar(image)
