@@ -220,10 +220,10 @@ def flip_a_bit(content):
         ),
         (
             "checkpoint.safetensors",
-            lambda content: content.replace(b'format":"1', b'format":"9'),
+            lambda content: content.replace(b'format":"2', b'format":"9'),
             "Upgrade pgrun",
         ),
-        ("config.yaml", lambda content: content.replace(b"format 1", b"format 9"), "Upgrade pgrun"),
+        ("config.yaml", lambda content: content.replace(b"format 2", b"format 9"), "Upgrade pgrun"),
         (
             "config.yaml",
             lambda content: content.replace(b"gamma: 0.99", b"gamma: 0.5"),

@@ -18,6 +18,7 @@ from pgrun.store import directory
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.logs import check_logs
 from pgrun.store.run import CONFIG, Run
+from pgrun.store.settings_text import differing_keys
 from pgrun.sweep.jobs import EnvCatalogue
 
 _CHANGEABLE = (*BUDGETS, "stop_at", "device", "cores", "checkpoint_seconds", "plot")
@@ -55,8 +56,8 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
 
             if not for_hydra:
                 check_devices(unfinished, envs)
-            if changes:
-                directory.lay_out(root, runs)  # the finished too, or a report would tell them apart
+            # The finished too, or a report would tell them apart. This also updates the format.
+            directory.lay_out(root, runs if changes else unfinished)
             print(banner(unfinished, envs), flush=True)
             if for_hydra:
                 _launch(root, unfinished, for_hydra)
@@ -101,8 +102,8 @@ def _check_checkpoint(run: Run) -> None:
     checkpoint = read_checkpoint(run.path)
     check_logs(run.path, checkpoint)
     then, now = defining_values(checkpoint.settings), defining_values(run.settings)
-    for key in sorted((then.keys() | now.keys()) - set(_CHANGEABLE)):
-        if then.get(key) != now.get(key):
+    for key in differing_keys(checkpoint.settings, run.settings):
+        if key not in _CHANGEABLE:
             raise UsageError(
                 f"{run.path / CONFIG} has {key}={now.get(key)}, but the checkpoint was trained with "
                 f"{key}={then.get(key)}. Undo the edit, or start a new run."

@@ -1,6 +1,7 @@
 """Import the Python code that settings name."""
 
 import contextlib
+import copy
 import importlib
 import os
 import pkgutil
@@ -21,6 +22,11 @@ def locate(plugin: Plugin) -> Any:
             f"Cannot import {plugin.target} ({error}). "
             "Name it as module.Class, with the module installed or in the working directory."
         ) from None
+
+
+def instantiate(plugin: Plugin, *arguments: Any) -> Any:
+    """Users' code gets a copy of its kwargs, so that it cannot edit the settings."""
+    return locate(plugin)(*arguments, **copy.deepcopy(plugin.kwargs))
 
 
 @contextlib.contextmanager

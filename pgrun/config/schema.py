@@ -140,7 +140,8 @@ OPERATIONAL = ("num_seeds", "device", "cores", "checkpoint_seconds", "plot", "ou
 
 
 def to_dict(settings: Settings) -> dict[str, Any]:
-    return msgspec.to_builtins(settings)
+    """A copy all the way down, with every value of the type that it was given in."""
+    return msgspec.to_builtins(settings, builtin_types=(bytes,))
 
 
 def defining_values(settings: Settings) -> dict[str, Any]:
@@ -148,18 +149,28 @@ def defining_values(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in flat_items(to_dict(settings)) if key not in OPERATIONAL}
 
 
-def flat_items(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every leaf under its dotted key."""
+def flat_items(tree: Mapping[Any, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
+    """Every leaf under its dotted key. Other keys go in brackets, so that 0 and "0" stay apart."""
     for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from flat_items(value, f"{prefix}{key}.")
+        if isinstance(key, str) and "." not in key and "[" not in key:
+            name = f"{parent}.{key}" if parent else key
         else:
-            yield f"{prefix}{key}", value
+            name = f"{parent}[{key!r}]"
+        # Inside kwargs, an empty mapping is an argument like any other.
+        if isinstance(value, dict) and (value or ".kwargs" not in parent):
+            yield from flat_items(value, name)
+        else:
+            yield name, value
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
     """Check `given` against the schema. `1e4` and `"10000"` both count as 10000."""
-    tree = dict(given)
+    try:
+        tree = msgspec.to_builtins(dict(given), builtin_types=(bytes,))
+    except (TypeError, RecursionError) as error:
+        raise UsageError(
+            f"A setting cannot be saved ({error}). Use text, numbers, lists and mappings."
+        ) from None
     for name in ("net", "baseline", "loss"):
         tree[name] = _gather_kwargs(tree.get(name) or {}, ["compiled"] * (name == "net"))
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):

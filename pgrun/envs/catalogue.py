@@ -1,6 +1,7 @@
 """From settings to an environment: the Gymnasium object, and what pgrun needs to know about it."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 import warnings
@@ -8,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from pgrun.config.imports import locate
+from pgrun.config.imports import instantiate
 from pgrun.config.schema import EnvSettings
 from pgrun.envs import acrobot, cartpole, corridor, mountain_car, pendulum  # noqa: F401 (registers)
 from pgrun.envs.action_spaces import ActionAdapter
@@ -54,7 +55,7 @@ class EnvFacts:
 
 
 def make_env(settings: EnvSettings, **extra: Any) -> gym.Env[Any, Any]:
-    kwargs = settings.kwargs | extra
+    kwargs = copy.deepcopy(settings.kwargs) | extra
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*out of date", category=DeprecationWarning)
@@ -77,7 +78,7 @@ def make_env(settings: EnvSettings, **extra: Any) -> gym.Env[Any, Any]:
             raise
         raise UsageError(f"env.kwargs: {str(error).partition(' was raised from')[0]}") from None
     for wrapper in settings.wrappers:
-        env = locate(wrapper)(env, **wrapper.kwargs)
+        env = instantiate(wrapper, env)
     return env
 
 

@@ -12,10 +12,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from pgrun.config.schema import Settings, parse_settings, to_dict
+from pgrun.config.schema import Settings, parse_settings
 from pgrun.errors import UsageError
+from pgrun.store import format_1
 from pgrun.store.files import write_whole
 from pgrun.store.run import CHECKPOINT, FORMAT, Run, refuse_newer
+from pgrun.store.settings_text import from_yaml, to_yaml
 
 Tensors = dict[str, np.ndarray]
 
@@ -52,7 +54,7 @@ class Checkpoint:
 
 
 class _Description(msgspec.Struct):
-    settings: dict[str, Any]
+    settings: str | dict[str, Any]  # YAML, or in format 1 the tree itself
     kept: dict[str, tuple[int, float | None]]
     score_to_beat: float | None
     seconds: float
@@ -71,7 +73,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     for label, kept in checkpoint.kept.items():
         tensors |= {f"kept/{label}/{name}": value for name, value in kept.tensors.items()}
     description = _Description(
-        to_dict(checkpoint.settings),
+        to_yaml(checkpoint.settings),
         {label: (kept.episodes, kept.recent_return) for label, kept in checkpoint.kept.items()},
         checkpoint.score_to_beat if math.isfinite(checkpoint.score_to_beat) else None,
         checkpoint.seconds,
@@ -101,6 +103,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         if _checksum(metadata["description"], tensors) != metadata["crc32c"]:
             raise ValueError("its checksum does not match")
         description = msgspec.json.decode(metadata["description"], type=_Description)
+        saved = description.settings
+        tree = from_yaml(saved) if isinstance(saved, str) else saved
     except (
         safetensors.SafetensorError,
         msgspec.DecodeError,
@@ -112,12 +116,15 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             f"{path} is damaged ({error}). Restore it, or delete it to train that run from the start."
         ) from None
 
+    settings = parse_settings(tree)
+    if not isinstance(saved, str):
+        format_1.recover_kwargs(settings, folder)
     kept = {label: Kept(*facts, {}) for label, facts in description.kept.items()}
     for name in [name for name in tensors if name.startswith("kept/")]:
         _, label, own_name = name.split("/", 2)
         kept[label].tensors[own_name] = tensors.pop(name)
     return Checkpoint(
-        parse_settings(description.settings),
+        settings,
         tensors,
         kept,
         -math.inf if description.score_to_beat is None else description.score_to_beat,

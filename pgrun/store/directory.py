@@ -10,11 +10,13 @@ from typing import Any
 import filelock
 import msgspec
 
-from pgrun.config.schema import parse_settings, to_dict
+from pgrun.config.schema import parse_settings
 from pgrun.errors import UsageError
+from pgrun.store import format_1
 from pgrun.store import run as names
 from pgrun.store.files import write_whole, writing
 from pgrun.store.run import Run, read_run, run_paths
+from pgrun.store.settings_text import from_yaml, to_yaml
 from pgrun.text import typed_path
 
 # Held by the command, and by each job that another launcher runs for it, which may outlive it.
@@ -70,7 +72,7 @@ def holds_work(folder: Path) -> bool:
 def lay_out(root: Path, runs: Sequence[Run]) -> None:
     """Write each run's config.yaml. A plan goes first, so that a kill halfway loses no run."""
     if len(runs) > 1:
-        plan = {os.path.relpath(run.path, root): to_dict(run.settings) for run in runs}
+        plan = {os.path.relpath(run.path, root): to_yaml(run.settings) for run in runs}
         write_whole(root / _PLAN, msgspec.json.encode(plan))
     for run in runs:
         run.write_config()
@@ -80,15 +82,25 @@ def lay_out(root: Path, runs: Sequence[Run]) -> None:
 
 def finish_laying_out(folder: Path) -> None:
     for path in list(folder.rglob(_PLAN)):
-        try:
-            plan = msgspec.json.decode(path.read_bytes(), type=dict[str, dict[str, Any]])
-        except msgspec.DecodeError as error:
-            raise UsageError(f"{path} is damaged: {error}.") from None
-        for name, tree in plan.items():
-            if not (target := (path.parent / name).resolve()).is_relative_to(path.parent.resolve()):
-                raise UsageError(f"{path} is damaged: it names a run outside its directory.")
-            Run(target, parse_settings(tree)).write_config()
+        for run in _read_plan(path):
+            run.write_config()
         path.unlink()
+
+
+def _read_plan(path: Path) -> list[Run]:
+    root, runs = path.parent.resolve(), []
+    try:
+        plan = msgspec.json.decode(path.read_bytes(), type=dict[str, str | dict[str, Any]])
+        for name, saved in plan.items():
+            if not (target := (root / name).resolve()).is_relative_to(root):
+                raise ValueError("it names a run outside its directory")
+            settings = parse_settings(from_yaml(saved) if isinstance(saved, str) else saved)
+            if not isinstance(saved, str):
+                format_1.recover_kwargs(settings, target)
+            runs.append(Run(target, settings))
+    except (msgspec.DecodeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged: {error}.") from None
+    return runs
 
 
 def existing(folder: str | os.PathLike[str]) -> Path:

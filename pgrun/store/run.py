@@ -4,22 +4,24 @@ import dataclasses
 import math
 import os
 import platform
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
-import yaml
 
-from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Settings, parse_settings, to_dict
+from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Settings, parse_settings
 from pgrun.errors import UsageError
 from pgrun.store.files import write_json, write_whole, writing
+from pgrun.store.settings_text import from_yaml, to_yaml
 from pgrun.version import VERSION
 
 CONFIG, SUMMARY, CHECKPOINT = "config.yaml", "summary.json", "checkpoint.safetensors"
 EPISODES, UPDATES, EVENTS = "episodes.csv", "updates.csv", "events.out.tfevents"
 
 # The format of a run directory and its checkpoint: see docs/run-directory.md.
-FORMAT = 1
+FORMAT = 2
 _HEADER = "# pgrun run, format"
 
 
@@ -63,16 +65,9 @@ class Run:
         )
 
     def write_config(self) -> None:
-        unseeded = msgspec.json.encode(msgspec.structs.replace(self.settings, seed=0))
-        if (body := _yaml_bodies.get(unseeded)) is None:
-            tree = {key: value for key, value in to_dict(self.settings).items() if key != "seed"}
-            _yaml_bodies.clear()
-            body = _yaml_bodies[unseeded] = yaml.dump(
-                tree, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
-            )
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        text = f"{_HEADER} {FORMAT}\nseed: {self.settings.seed}\n{body}"
+        text = f"{_HEADER} {FORMAT}\n{to_yaml(self.settings)}"
         write_whole(self.path / CONFIG, text.encode())
 
     def write_summary(self, summary: Summary) -> None:
@@ -87,10 +82,6 @@ class Run:
             raise UsageError(f"{self.path / SUMMARY} is damaged: {error}.") from None
 
 
-# Consecutive runs mostly differ only in their seed, and YAML is slow to write.
-_yaml_bodies: dict[bytes, str] = {}
-
-
 def refuse_newer(path: Path, found: int) -> None:
     if found > FORMAT:
         raise UsageError(
@@ -98,16 +89,19 @@ def refuse_newer(path: Path, found: int) -> None:
         )
 
 
+def format_of(config: bytes) -> int | None:
+    """None if the text of a config.yaml has lost its first line, or is another program's."""
+    found = re.search(rf"{_HEADER} (\d+)".encode(), config[:64])
+    return int(found[1]) if found else None
+
+
 def read_run(path: Path) -> Run:
+    content = (path / CONFIG).read_bytes()
+    refuse_newer(path, format_of(content) or FORMAT)
     try:
-        content = (path / CONFIG).read_bytes()
-        version = content.partition(_HEADER.encode())[2].split(maxsplit=1)[:1]
-        refuse_newer(path, int(version[0]) if version else FORMAT)
-        tree = yaml.load(content, yaml.CSafeLoader)
-        if not isinstance(tree, dict):
-            raise ValueError("it holds no settings")
-    except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{path / CONFIG} is damaged: {' '.join(str(error).split())}.") from None
+        tree = from_yaml(content)
+    except ValueError as error:
+        raise UsageError(f"{path / CONFIG} is damaged: {error}.") from None
     try:
         return Run(path, parse_settings(tree))
     except UsageError as error:
@@ -119,10 +113,13 @@ def run_paths(root: Path) -> list[Path]:
     found = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        if CONFIG in names and (CHECKPOINT in names or EPISODES in names or _is_ours(Path(folder))):
+        if is_run(Path(folder), names):
             found.append(Path(folder))
     return sorted(found, key=lambda path: (path.parent, len(path.name), path.name))
 
 
-def _is_ours(folder: Path) -> bool:
-    return _HEADER.encode() in (folder / CONFIG).read_bytes()[:64]
+def is_run(folder: Path, names: Sequence[str]) -> bool:
+    """Whether `folder`, which holds files of these `names`, is a run's."""
+    return CONFIG in names and (
+        CHECKPOINT in names or EPISODES in names or bool(format_of((folder / CONFIG).read_bytes()))
+    )

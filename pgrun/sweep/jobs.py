@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from pgrun.config import schema
@@ -31,13 +30,13 @@ class EnvCatalogue:
     """Makes each distinct environment once."""
 
     def __init__(self) -> None:
-        self._known: dict[bytes, EnvFacts] = {}
+        self._known: dict[str, EnvFacts] = {}
 
     def __call__(self, settings: Settings) -> EnvFacts:
-        key = msgspec.json.encode(settings.env)
+        key = repr(settings.env)
         if key not in self._known:
             self._known[key] = facts = inspect_env(settings.env)
-            self._known[msgspec.json.encode(_completed(settings, facts).env)] = facts
+            self._known[repr(_completed(settings, facts).env)] = facts
         return self._known[key]
 
 
