@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         import imageio.v2 as imageio
     except ModuleNotFoundError:
         raise missing_extra("--video", "video") from None
+    if path.suffix == ".mp4":
+        _check_ffmpeg()
     for variable in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(variable, "dummy")  # frames need neither a window nor sound
     settings = saved.run.settings
@@ -59,3 +62,17 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         except gym.error.DependencyNotInstalled as error:
             raise explain_dependency(error) from None
     print(f"Recorded {shown_path(path)}")
+
+
+def _check_ffmpeg() -> None:
+    try:
+        import imageio_ffmpeg  # type: ignore[import-untyped]
+
+        imageio_ffmpeg.get_ffmpeg_version()
+    except ModuleNotFoundError:
+        raise missing_extra("An .mp4 video", "video") from None
+    except (RuntimeError, OSError, subprocess.CalledProcessError):
+        raise UsageError(
+            "An .mp4 video needs ffmpeg, and none would run. "
+            "Install it, point IMAGEIO_FFMPEG_EXE at it, or record a .gif."
+        ) from None
