@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
+from pgrun.config.imports import working_directory_importable
 from pgrun.errors import UsageError, suggest
 from pgrun.system.startup import imports_are_done, prepare_process
 
@@ -64,13 +65,12 @@ def _train(arguments: Sequence[str], fresh_process: bool) -> "list[RunResult]":
             f"{word} is neither a command nor a key=value setting. {suggest(word, COMMANDS)}"
         )
 
-    from pgrun.cli.train import show_settings, train
-    from pgrun.config.imports import working_directory_importable
-
-    if options.cfg:
-        show_settings(options)
-        return []
     with working_directory_importable():
+        from pgrun.cli.train import show_settings, train
+
+        if options.cfg:
+            show_settings(options)
+            return []
         return train(options, fresh_process)
 
 
@@ -79,8 +79,6 @@ def _status(results: "Sequence[RunResult]") -> int:
 
 
 def _run_command(command: str, options: argparse.Namespace) -> int:
-    from pgrun.config.imports import working_directory_importable
-
     with working_directory_importable():
         if command == "resume":
             from pgrun.cli.resume import resume

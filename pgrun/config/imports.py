@@ -1,4 +1,4 @@
-"""Import the Python code that settings name."""
+"""Import the Python code that settings name, and nothing else from the working directory."""
 
 import contextlib
 import copy
@@ -6,15 +6,25 @@ import importlib
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
-from pgrun.config.schema import Plugin, Settings
 from pgrun.errors import UsageError
 
+if TYPE_CHECKING:  # no library may be imported before the working directory is guarded
+    from pgrun.config.schema import Plugin, Settings
 
-def locate(plugin: Plugin) -> Any:
+# Frames that only pass on an import.
+_MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil")
+# The caller's own script, and the modules that import by name: a plug-in, an environment's module
+# or entry point, and a `_target_` in Hydra's settings.
+_MAY_IMPORT = ("__main__", __name__, "gymnasium.envs.registration", "hydra._internal.utils")
+
+
+def locate(plugin: "Plugin") -> Any:
     try:
         return pkgutil.resolve_name(plugin.target or "")
     except (ImportError, AttributeError, ValueError) as error:
@@ -24,24 +34,64 @@ def locate(plugin: Plugin) -> Any:
         ) from None
 
 
-def instantiate(plugin: Plugin, *arguments: Any) -> Any:
+def instantiate(plugin: "Plugin", *arguments: Any) -> Any:
     """Users' code gets a copy of its kwargs, so that it cannot edit the settings."""
     return locate(plugin)(*arguments, **copy.deepcopy(plugin.kwargs))
 
 
+class _UsersModules:
+    """Finds a module in `directory`, provided that users' settings or code asked for it.
+
+    On `sys.path`, the directory would also answer every library's optional imports.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: Any = None
+    ) -> ModuleSpec | None:
+        if path is not None:  # a submodule, which its package finds
+            return None
+        frame = sys._getframe(1)
+        while frame.f_back and _package_of(frame) in _MACHINERY:
+            frame = frame.f_back
+        return PathFinder.find_spec(name, [self.directory]) if self._may_import(frame) else None
+
+    def _may_import(self, frame: FrameType) -> bool:
+        is_unpickling = frame.f_code.co_name == "find_class"  # as in users' calls to torch.load
+        if is_unpickling or frame.f_globals.get("__name__") in _MAY_IMPORT:
+            return True
+        # Not just any file below the directory, which may hold a virtual environment.
+        package, file = _package_of(frame), Path(frame.f_globals.get("__file__") or "")
+        if package in ("", "pgrun"):
+            return False
+        home = Path(self.directory, package)
+        return file == home.with_suffix(".py") or file.is_relative_to(home)
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
 @contextlib.contextmanager
 def working_directory_importable(directory: str | None = None) -> Iterator[None]:
-    """Last on the path, so that a stray file there cannot stand in for a library."""
-    entry = directory or os.getcwd()
-    sys.path.append(entry)
+    """For named code and its own imports. Installed modules come first."""
+    finder = _UsersModules(directory or os.getcwd())
+    # A notebook or `python -c` opens the working directory to every import, as "".
+    places = [index for index, entry in enumerate(sys.path) if not entry]
+    sys.path[:] = filter(None, sys.path)
+    sys.meta_path.append(finder)
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        del sys.path[-1 - sys.path[::-1].index(entry)]
+        sys.meta_path.remove(finder)
+        for index in places:
+            sys.path.insert(index, "")
 
 
-def check_trust(settings: Settings, folder: Path, trust: bool) -> None:
+def check_trust(settings: "Settings", folder: Path, trust: bool) -> None:
     if (names := settings.imports()) and not trust:
         raise UsageError(
             f"Opening {folder} would import and run {', '.join(map(ascii, names))}. "

@@ -1,0 +1,73 @@
+"""The working directory supplies named code and its own imports, and nothing else."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import environment
+
+from pgrun.config.imports import locate, working_directory_importable
+from pgrun.config.schema import Plugin
+
+STRAY = "open(__file__ + '.ran', 'w').close()\nraise ImportError\n"
+# Optional imports of torch and others, and libraries that are installed.
+STRAYS = ["dill", "optree", "scipy", "cloudpickle", "tensorflow", "msgspec", "yaml", "argparse"]
+
+
+def run_python(*arguments):
+    done = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env=environment()
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(autouse=True)
+def _forget_modules(tmp_path):
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(tmp_path) in str(vars(module).get("__file__")):
+            del sys.modules[name]
+
+
+def test_no_command_runs_a_stray_file(train):
+    train("experiment=plain updates=1 output_dir=.")
+    for name in STRAYS:
+        Path(f"{name}.py").write_text(STRAY)
+    run_python("-m", "pgrun", "report", ".")
+    # One process for the rest, since each would spend its time importing torch.
+    lines = ["eval . --episodes 1", "resume . updates=2", "experiment=plain updates=1 plot=false"]
+    run_python(
+        "-Pc",
+        f"from pgrun.cli.main import main; assert not any(main(line.split()) for line in {lines})",
+    )
+    assert not list(Path().glob("*.ran"))
+
+
+def test_named_code_imports_its_siblings_whenever_it_likes(train, command):
+    Path("my_parts").mkdir()
+    for name, text in {
+        "my_envs": "import gymnasium, my_first\ngymnasium.register('Mine-v0', 'my_game:Game')",
+        "my_first": "",
+        "my_game": "import toys\nclass Game(toys.Counter):\n def step(self, action):\n"
+        "  from my_parts import late\n  return super().step(action)",
+        "my_parts/late": "import importlib\nimportlib.import_module('my_last')",
+        "my_last": "",
+    }.items():
+        Path(f"{name}.py").write_text(text)
+    (run,) = train("experiment=plain env=gym env.id=my_envs:Mine-v0 updates=1 output_dir=run")
+    assert run.status == "finished" and command("eval run --trust --episodes 1")[0] == 0
+
+
+def test_a_library_gets_nothing_even_from_named_code_or_an_environment_below(monkeypatch):
+    Path("venv").mkdir()
+    Path("venv/their_library.py").write_text("try: import a_stray\nexcept ImportError: pass")
+    Path("a_stray.py").write_text(STRAY)
+    Path("my_plugin.py").write_text("import their_library\nclass Net: pass")
+    monkeypatch.syspath_prepend(Path("venv").absolute())
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    before = list(sys.path), list(sys.meta_path)
+    with working_directory_importable():
+        assert locate(Plugin(target="my_plugin.Net")) and not importlib.util.find_spec("a_stray")
+    assert not list(Path().glob("*.ran")) and (sys.path, sys.meta_path) == before
