@@ -15,17 +15,16 @@ from pgrun.errors import UsageError
 from pgrun.store import format_1
 from pgrun.store import run as names
 from pgrun.store.files import write_whole, writing
-from pgrun.store.run import Run, read_run, run_paths
+from pgrun.store.links import leads_elsewhere, refuse_linked_folder
+from pgrun.store.run import Run, is_run, read_run, run_paths
 from pgrun.store.settings_text import from_yaml, to_yaml
 from pgrun.text import typed_path
 
 # Held by the command, and by each job that another launcher runs for it, which may outlive it.
 COMMAND_LOCK, JOB_LOCK = ".pgrun.lock", ".pgrun-job-{}.lock"
 _PLAN = ".pgrun-plan.json"
-_WRITTEN = (
-    _PLAN, names.CONFIG, names.SUMMARY, names.CHECKPOINT, names.EPISODES, names.UPDATES,
-    "results.csv", "returns.png",
-)  # fmt: skip
+_RUN_FILES = (names.CONFIG, names.SUMMARY, names.CHECKPOINT, names.EPISODES, names.UPDATES)
+_WRITTEN = (_PLAN, *_RUN_FILES, "results.csv", "returns.png")
 
 
 @contextlib.contextmanager
@@ -34,6 +33,8 @@ def holding(folder: Path, name: str = COMMAND_LOCK) -> Iterator[None]:
     lock = filelock.FileLock(folder / name, timeout=1)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
+        if leads_elsewhere(folder / name):  # some versions of filelock empty the file they lock
+            (folder / name).unlink()
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -48,7 +49,7 @@ def refuse_if_live(folder: Path) -> None:
     """Refuse if another process holds a directory above or below `folder`."""
     above = [path for parent in folder.parents for path in parent.glob(".pgrun*.lock")]
     for path in (*above, *folder.rglob(".pgrun*.lock")):
-        if path != folder / COMMAND_LOCK:
+        if path != folder / COMMAND_LOCK and not leads_elsewhere(path):
             with holding(path.parent, path.name):
                 pass
 
@@ -66,11 +67,12 @@ def new_directory(wanted: Path) -> Path:
 
 
 def holds_work(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _WRITTEN) or bool(run_paths(folder))
+    return any(os.path.lexists(folder / name) for name in _WRITTEN) or bool(run_paths(folder))
 
 
 def lay_out(root: Path, runs: Sequence[Run]) -> None:
     """Write each run's config.yaml. A plan goes first, so that a kill halfway loses no run."""
+    _refuse_others_files(root, runs)
     if len(runs) > 1:
         plan = {os.path.relpath(run.path, root): to_yaml(run.settings) for run in runs}
         write_whole(root / _PLAN, msgspec.json.encode(plan))
@@ -80,9 +82,28 @@ def lay_out(root: Path, runs: Sequence[Run]) -> None:
         (root / _PLAN).unlink()
 
 
+def _refuse_others_files(root: Path, runs: Sequence[Run]) -> None:
+    """A run's directory may be there already, but not as a link, or with files that are no run's."""
+    if os.listdir(root) in ([], [COMMAND_LOCK]):
+        return
+    for run in runs:
+        refuse_linked_folder(run.path)
+        present = os.listdir(run.path) if run.path.is_dir() else []
+        taken = [name for name in _RUN_FILES if name in present]
+        if taken and not is_run(run.path, present):
+            raise UsageError(
+                f"{run.path / taken[0]} is not from a run, and would be replaced. "
+                "Move it, or choose another output_dir."
+            )
+
+
 def finish_laying_out(folder: Path) -> None:
     for path in list(folder.rglob(_PLAN)):
-        for run in _read_plan(path):
+        runs = _read_plan(path)
+        _refuse_others_files(path.parent, runs)
+        for run in runs:
+            if (run.path / names.CONFIG).exists():
+                read_run(run.path)  # which refuses another program's
             run.write_config()
         path.unlink()
 

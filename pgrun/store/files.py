@@ -23,13 +23,17 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
-    """Replace `path` in one step, so a reader finds either the old file or the new one."""
+    """Replace `path` in one step, so a reader finds either the old file or the new one.
+
+    A link at `path` is replaced, not followed.
+    """
     partial = path.with_name(
         f".{path.name.replace('tfevents', '')}.partial"
     )  # hidden from TensorBoard
     with writing(path):
         try:
-            with open(partial, "wb") as file:
+            partial.unlink(missing_ok=True)  # it may be a link
+            with open(partial, "xb") as file:
                 file.write(content)
                 if durable:
                     file.flush()
@@ -40,8 +44,12 @@ def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
             raise
 
 
+def json_bytes(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
 def write_json(path: Path, value: object) -> None:
-    write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    write_whole(path, json_bytes(value))
 
 
 def append(path: Path, content: bytes) -> None:

@@ -15,7 +15,8 @@ from pgrun.errors import UsageError
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.files import append, writing
-from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary
+from pgrun.store.links import plain_file, unshare
+from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary, own_events
 from pgrun.store.tables import EPISODE_COLUMNS
 from pgrun.text import csv_bytes
 
@@ -36,16 +37,15 @@ class RunLog:
     def __init__(self, run: Run, checkpoint: Checkpoint | None) -> None:
         self._folder = run.path
         self._episodes, self._steps, _ = checkpoint.counts if checkpoint else (0, 0, 0)
-        earlier = sorted(name for name in os.listdir(run.path) if name.startswith(EVENTS))
+        earlier = own_events(present := os.listdir(run.path))
         self._sizes = dict.fromkeys([EPISODES, UPDATES, *earlier], 0)
         if checkpoint:
             check_logs(run.path, checkpoint)
-        for name in self._sizes:
-            if (path := run.path / name).exists():
-                size = min(
-                    checkpoint.log_sizes.get(name, 0) if checkpoint else 0, path.stat().st_size
-                )
+        for name in self._sizes.keys() & present:
+            if facts := plain_file(path := run.path / name):
+                size = min(checkpoint.log_sizes.get(name, 0) if checkpoint else 0, facts.st_size)
                 with writing(path):
+                    unshare(path)
                     os.truncate(path, size)
                 self._sizes[name] = size
 
@@ -119,6 +119,11 @@ def _rows(row_format: str, columns: list[np.ndarray]) -> bytes:
     for index, column in enumerate(columns):
         cells[index :: len(columns)] = column.tolist()
     return (row_format.encode() + b"\n") * len(columns[0]) % tuple(cells)
+
+
+def refuse_linked_logs(folder: Path) -> None:
+    for name in (EPISODES, UPDATES, *own_events(os.listdir(folder))):
+        plain_file(folder / name)
 
 
 def check_logs(folder: Path, checkpoint: Checkpoint) -> None:

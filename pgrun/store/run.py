@@ -6,7 +6,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -80,6 +80,11 @@ class Run:
             return Summary(status="pending", seed=self.settings.seed)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise UsageError(f"{self.path / SUMMARY} is damaged: {error}.") from None
+
+
+def own_events(names: Iterable[str]) -> list[str]:
+    """The event files that training wrote, in order. Other programs' may lie beside them."""
+    return sorted(name for name in names if name.startswith(EVENTS) and name.endswith(".pgrun"))
 
 
 def refuse_newer(path: Path, found: int) -> None:

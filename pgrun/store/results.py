@@ -1,0 +1,62 @@
+"""Tables and figures. Their names are ordinary ones, so pgrun lists those that it wrote."""
+
+import hashlib
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+
+from pgrun.store import format_1
+from pgrun.store.files import write_whole
+from pgrun.text import shown_path
+
+LISTING = ".pgrun-results.json"
+# From each file's name to the digests of its two latest versions.
+Listing = dict[str, list[str]]
+
+
+def write_result(path: Path, content: bytes) -> Path:
+    """Write `path`, or a file beside it if `path` is not as pgrun left it. Returns which."""
+    listing = _read_listing(path.parent)
+    for attempt in itertools.count():
+        mark = ".pgrun" if attempt == 1 else f".pgrun-{attempt}"
+        chosen = path.with_name(f"{path.stem}{mark}{path.suffix}") if attempt else path
+        if not os.path.lexists(chosen):
+            present = []
+            break
+        if chosen.is_file() and not chosen.is_symlink():
+            present = [_digest(chosen.read_bytes())]
+            if present[0] in listing.get(chosen.name, ()):
+                break
+    # The listing goes first and keeps the old digest, so a kill between the two writes is harmless.
+    _write_listing(path.parent, listing | {chosen.name: [_digest(content), *present]})
+    write_whole(chosen, content)
+    if chosen != path:
+        print(
+            f"Kept {shown_path(path)}, which pgrun did not write, and wrote {chosen.name} beside it.",
+            file=sys.stderr,
+        )
+    return chosen
+
+
+def list_earlier_results(folder: Path) -> None:
+    """Call before config.yaml gets a newer format: the old one is how its figure is known."""
+    if not (folder / LISTING).exists() and (listing := _read_listing(folder)):
+        _write_listing(folder, listing)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _read_listing(folder: Path) -> Listing:
+    try:
+        return msgspec.json.decode((folder / LISTING).read_bytes(), type=Listing)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return {path.name: [_digest(path.read_bytes())] for path in format_1.results_in(folder)}
+
+
+def _write_listing(folder: Path, listing: Listing) -> None:
+    write_whole(folder / LISTING, msgspec.json.encode(listing))

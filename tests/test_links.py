@@ -1,0 +1,65 @@
+"""Nothing is written through a link in a run directory."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import assert_same_run
+
+QUICK = "experiment=plain cores=1"
+LINKS = pytest.mark.parametrize("link", [os.symlink, os.link])
+
+
+@pytest.fixture
+def precious():
+    path = Path("precious").absolute()
+    path.write_text("mine")
+    yield path
+    assert path.read_text() == "mine"
+
+
+@LINKS
+def test_links_under_names_that_pgrun_uses(train, command, precious, link):
+    train(f"{QUICK} updates=1 output_dir=all/run")
+    Path("all/run/.pgrun.lock").unlink(missing_ok=True)
+    partials = ("eval.json", "summary.json", "config.yaml", "checkpoint.safetensors")
+    for name in (
+        "events.out.tfevents.0",
+        "eval.json",
+        ".pgrun.lock",
+        ".pgrun-job-0.lock",
+        "../.pgrun.lock",
+        ".pgrun-results.json",
+        *(f".{name}.partial" for name in partials),
+    ):
+        link(precious, f"all/run/{name}")
+    assert command("resume all/run updates=2")[0] == command("eval all/run --episodes 1")[0] == 0
+    assert Path("all/run/events.out.tfevents.0").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["episodes.csv", "updates.csv", "events.out.tfevents.00000.pgrun"])
+def test_a_linked_log_is_refused(train, refusal, precious, name):
+    train(f"{QUICK} updates=1 output_dir=run")
+    for gone in (name, "checkpoint.safetensors"):  # without which every log is emptied
+        Path("run", gone).unlink()
+    Path("run", name).symlink_to(precious)
+    assert f"{name} is a link" in refusal("resume run updates=2")
+
+
+def test_a_copy_made_of_hard_links_resumes_alone(train, command):
+    train(f"{QUICK} updates=1 output_dir=run")
+    shutil.copytree("run", "copy", copy_function=os.link)
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    assert command("resume copy updates=2")[0] == 0
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+    assert_same_run("copy", train(f"{QUICK} updates=2")[0].directory)
+
+
+@pytest.mark.parametrize(("name", "more"), [("seed_1", "num_seeds=2"), ("lr_1", "-m lr=1,2")])
+def test_a_linked_directory_is_refused(refusal, name, more):
+    for folder in ("elsewhere", "sweep"):
+        Path(folder).mkdir()
+    Path("sweep", name).symlink_to(Path("elsewhere").absolute())
+    assert "link" in refusal(f"{more} {QUICK} updates=1 output_dir=sweep")
+    assert not os.listdir("elsewhere")

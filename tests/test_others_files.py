@@ -1,0 +1,61 @@
+"""pgrun replaces no file that it did not write."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+from pgrun.store.results import write_result
+
+QUICK = "experiment=plain cores=1 updates=1"
+
+
+def test_a_result_replaces_only_an_untouched_result(capsys):
+    path = Path("results.csv").absolute()
+    assert write_result(path, b"1") == write_result(path, b"2") == path
+    path.write_text("2, with my notes")
+    for content in (b"3", b"4"):
+        assert write_result(path, content).name == "results.pgrun.csv"
+    Path("results.pgrun.csv").write_text("mine too")
+    assert write_result(path, b"5").read_text() == "5"
+    assert path.read_text() == "2, with my notes"
+    assert Path("results.pgrun.csv").read_text() == "mine too"
+    assert "Kept results.csv" in capsys.readouterr().err
+
+
+def test_results_from_format_1_are_still_replaced(command):
+    shutil.copytree(ROOT / "tests/fixtures/format_1/none", "old")
+    shutil.copytree(ROOT / "tests/fixtures/format_1/none", "older")
+    for folder in ("old", "older", "."):
+        Path(folder, "returns.png").write_bytes(b"\x89PNG Matplotlib")
+    command("resume older updates=3")
+    for name in ("old/eval.json", "old/returns.png", "older/returns.png"):
+        assert write_result(Path(name), b"new") == Path(name)
+    assert write_result(Path("returns.png"), b"new").name == "returns.pgrun.png"
+
+
+@pytest.mark.parametrize("name", ["episodes.csv", "config.yaml", "summary.json"])
+def test_a_seeds_directory_that_holds_other_files_is_refused(refusal, name):
+    Path("seed_1").mkdir()
+    Path("seed_1", name).write_text("mine")
+    assert "would be replaced" in refusal(f"{QUICK} num_seeds=2 output_dir=.")
+    assert Path("seed_1", name).read_text() == "mine"
+
+
+def test_a_plan_replaces_no_other_config(train, refusal):
+    train(f"{QUICK} output_dir=run")
+    Path("project").mkdir()
+    Path("project/config.yaml").write_text("mine")
+    plan = {"project": Path("run/config.yaml").read_text()}
+    Path(".pgrun-plan.json").write_text(json.dumps(plan))
+    assert "would be replaced" in refusal("resume .")
+    assert Path("project/config.yaml").read_text() == "mine"
+
+
+def test_another_programs_events_are_left(train, command):
+    theirs = Path("events.out.tfevents.1700000000.host.1.0")
+    theirs.write_text("mine")
+    train(f"{QUICK} output_dir=.")
+    assert command("resume . updates=2")[0] == 0 and theirs.read_text() == "mine"
