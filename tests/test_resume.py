@@ -176,7 +176,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(train, command):
     )
     assert full.returncode == 2 and full.stderr.count("\n") == 1 and "Cannot write" in full.stderr
     assert Path("run/checkpoint.safetensors").read_bytes() == good
-    assert command("resume run")[0] == 0
+    assert command("resume run episodes=20")[0] == 0
     assert_same_run(
         "run", train("experiment=textbook episodes=20")[0].directory, budget_differs=True
     )

@@ -1,8 +1,11 @@
 """`pgrun resume DIR [episodes=N] [device=cpu] [hydra/launcher=...]`"""
 
 import argparse
+import dataclasses
 import itertools
-from collections.abc import Sequence
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +17,15 @@ from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
 from pgrun.config.schema import BUDGETS, defining_values, to_dict
 from pgrun.errors import UsageError
-from pgrun.store import directory
+from pgrun.store import backup, directory
 from pgrun.store.checkpoint import read_checkpoint
-from pgrun.store.logs import check_logs
-from pgrun.store.run import CONFIG, Run
+from pgrun.store.links import refuse_linked_folder
+from pgrun.store.logs import check_logs, refuse_linked_logs
+from pgrun.store.results import list_earlier_results
+from pgrun.store.run import CONFIG, Run, read_run
 from pgrun.store.settings_text import differing_keys
 from pgrun.sweep.jobs import EnvCatalogue
+from pgrun.text import shown_path
 
 _CHANGEABLE = (*BUDGETS, "stop_at", "device", "cores", "checkpoint_seconds", "plot")
 
@@ -46,29 +52,91 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
         for run in unfinished:
             check_trust(run.settings, run.path, options.trust)
             check(run.settings, envs(run.settings))
+            refuse_linked_logs(run.path)
             _check_checkpoint(run)
 
-        if unfinished:
-            from pgrun.sweep.planning import check_devices
-            from pgrun.sweep.progress import banner
-            from pgrun.sweep.scheduler import train_runs
-            from pgrun.system.processes import usable_cores
-
-            if not for_hydra:
-                check_devices(unfinished, envs)
-            # The finished too, or a report would tell them apart. This also updates the format.
-            directory.lay_out(root, runs if changes else unfinished)
-            print(banner(unfinished, envs), flush=True)
-            if for_hydra:
-                _launch(root, unfinished, for_hydra)
-            else:
-                cores = usable_cores(unfinished[0].settings.cores, fresh_process=True)
-                train_runs(root, unfinished, envs, cores)
-        else:
+        if not unfinished:
             print(
                 "Every run has finished. To train further, give a larger budget, such as episodes=N."
             )
-        return conclude(root, runs)
+            _settle(runs)
+            return conclude(root, runs)
+
+        from pgrun.sweep.planning import check_devices
+        from pgrun.sweep.progress import resume_command
+
+        if for_hydra:
+            refuse_linked_folder(root / ".submitit")
+        else:
+            check_devices(unfinished, envs)
+        for folder in {root, *(run.path for run in runs)}:
+            list_earlier_results(folder)
+        try:
+            _back_up(before, unfinished)
+            # The finished too, or a report would tell them apart. This also updates the format.
+            directory.lay_out(root, runs if changes else unfinished)
+            _train(root, unfinished, envs, for_hydra)
+        except Exception as error:
+            directory.refuse_if_live(root)  # a launcher's jobs may have outlived it
+            if _settle(unfinished) and str(error).endswith(resume_command(root)):
+                raise UsageError(f"{error} {shlex.join(arguments)}") from None
+            raise
+        undone = _settle(unfinished)
+        if changes and len(undone) == len(unfinished):  # nothing came of them, so no run keeps them
+            runs = before
+            directory.lay_out(root, [run for run in before if run.path not in undone])
+        return _conclude(root, runs, undone)
+
+
+def _train(root: Path, runs: Sequence[Run], envs: EnvCatalogue, for_hydra: Sequence[str]) -> None:
+    from pgrun.sweep.progress import banner
+    from pgrun.sweep.scheduler import train_runs
+    from pgrun.system.processes import usable_cores
+
+    print(banner(runs, envs), flush=True)
+    if for_hydra:
+        _launch(root, runs, for_hydra)
+    else:
+        train_runs(root, runs, envs, usable_cores(runs[0].settings.cores, fresh_process=True))
+
+
+def _back_up(before: Sequence[Run], unfinished: Sequence[Run]) -> None:
+    """A backup outlasts an interruption, since the resume after that may still fail."""
+    extended = {run.path for run in unfinished}
+    for run in before:
+        if run.path not in extended or run.read_summary().status != "finished":
+            continue
+        if run.is_finished or not backup.exists(run.path):
+            backup.make(run.path)
+
+
+def _settle(runs: Sequence[Run]) -> dict[Path, str]:
+    """Put back each finished run that then failed, or trained no further. Gives what went wrong."""
+    undone = {}
+    for run in runs:
+        if not backup.exists(run.path):
+            continue
+        summary = run.read_summary()
+        if run.is_finished:
+            backup.discard(run.path)
+        elif summary.status == "failed" or not backup.has_trained_since(run.path):
+            attempt = backup.restore(run.path)
+            kept = f", and the further training is in {shown_path(attempt)}" if attempt else ""
+            reason = (summary.error or "It did not train").rstrip(".")
+            undone[run.path] = f"{reason}. The run is back as it had finished{kept}."
+    return undone
+
+
+def _conclude(root: Path, runs: Sequence[Run], undone: Mapping[Path, str]) -> list[RunResult]:
+    results = conclude(root, [read_run(run.path) if run.path in undone else run for run in runs])
+    for path, error in undone.items():
+        print(f"FAILED {shown_path(path)}: {error}", file=sys.stderr)
+    return [
+        dataclasses.replace(result, status="failed", error=undone[result.directory])
+        if result.directory in undone
+        else result
+        for result in results
+    ]
 
 
 def _changes(arguments: Sequence[str]) -> dict[str, Any]:
