@@ -60,6 +60,15 @@ def test_named_code_imports_its_siblings_whenever_it_likes(train, command):
     assert run.status == "finished" and command("eval run --trust --episodes 1")[0] == 0
 
 
+def test_a_launchers_processes_can_find_a_callback(train):
+    Path("my_callback.py").write_text(
+        "import os, sys\nfrom hydra.experimental.callback import Callback\nclass Check(Callback):\n"
+        " def on_run_start(self, **_): open('seen', 'w').write(str(os.getcwd() in sys.path))"
+    )
+    train("experiment=plain updates=1 +hydra.callbacks.mine._target_=my_callback.Check")
+    assert Path("seen").read_text() == "True" and str(Path.cwd()) not in sys.path
+
+
 def test_a_library_gets_nothing_even_from_named_code_or_an_environment_below(monkeypatch):
     Path("venv").mkdir()
     Path("venv/their_library.py").write_text("try: import a_stray\nexcept ImportError: pass")

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import itertools
+import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -95,7 +96,13 @@ def _train(root: Path, runs: Sequence[Run], envs: EnvCatalogue, for_hydra: Seque
 
     print(banner(runs, envs), flush=True)
     if for_hydra:
-        _launch(root, runs, for_hydra)
+        from unittest.mock import patch
+
+        # Launchers start jobs with `python -m`, which would import from the working directory.
+        # Users' own code may start scripts that rely on that.
+        is_trusted = any(run.settings.imports() for run in runs)
+        with patch.dict(os.environ, {} if is_trusted else {"PYTHONSAFEPATH": "1"}):
+            _launch(root, runs, for_hydra)
     else:
         train_runs(root, runs, envs, usable_cores(runs[0].settings.cores, fresh_process=True))
 

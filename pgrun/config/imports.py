@@ -21,7 +21,8 @@ if TYPE_CHECKING:  # no library may be imported before the working directory is 
 _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil")
 # The caller's own script, and the modules that import by name: a plug-in, an environment's module
 # or entry point, and a `_target_` in Hydra's settings.
-_MAY_IMPORT = ("__main__", __name__, "gymnasium.envs.registration", "hydra._internal.utils")
+_HYDRA = "hydra._internal.utils"
+_MAY_IMPORT = ("__main__", __name__, "gymnasium.envs.registration", _HYDRA)
 
 
 def locate(plugin: "Plugin") -> Any:
@@ -46,7 +47,7 @@ class _UsersModules:
     """
 
     def __init__(self, directory: str) -> None:
-        self.directory = directory
+        self.directory, self.is_on_path = directory, False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: Any = None
@@ -56,7 +57,12 @@ class _UsersModules:
         frame = sys._getframe(1)
         while frame.f_back and _package_of(frame) in _MACHINERY:
             frame = frame.f_back
-        return PathFinder.find_spec(name, [self.directory]) if self._may_import(frame) else None
+        spec = PathFinder.find_spec(name, [self.directory]) if self._may_import(frame) else None
+        if spec and frame.f_globals.get("__name__") == _HYDRA and not self.is_on_path:
+            # Launchers pickle Hydra's callbacks, for processes that inherit only sys.path.
+            sys.path.append(self.directory)
+            self.is_on_path = True
+        return spec
 
     def _may_import(self, frame: FrameType) -> bool:
         is_unpickling = frame.f_code.co_name == "find_class"  # as in users' calls to torch.load
@@ -87,6 +93,8 @@ def working_directory_importable(directory: str | None = None) -> Iterator[None]
         yield
     finally:
         sys.meta_path.remove(finder)
+        if finder.is_on_path:
+            del sys.path[-1 - sys.path[::-1].index(finder.directory)]
         for index in places:
             sys.path.insert(index, "")
 
