@@ -40,8 +40,9 @@ def load(
 
     A run that names Python code to import is opened only with `trust=True`.
     """
-    from pgrun.analysis.trained_policy import load_policy
     from pgrun.config.imports import working_directory_importable
 
     with working_directory_importable():
+        from pgrun.analysis.trained_policy import load_policy
+
         return load_policy(directory, str(checkpoint), trust)

@@ -1,5 +1,6 @@
 """Text for people: paths, numbers, tables, and cells that spreadsheets must not execute."""
 
+import contextlib
 import csv
 import io
 import math
@@ -7,6 +8,12 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+
+def say(text: str) -> None:
+    """A closed terminal or pipe, or a log on a full disk, is no reason to stop training."""
+    with contextlib.suppress(OSError):
+        print(text, flush=True)
 
 
 def typed_path(text: str | os.PathLike[str]) -> Path:

@@ -63,3 +63,10 @@ def test_a_linked_directory_is_refused(refusal, name, more):
     Path("sweep", name).symlink_to(Path("elsewhere").absolute())
     assert "link" in refusal(f"{more} {QUICK} updates=1 output_dir=sweep")
     assert not os.listdir("elsewhere")
+
+
+def test_a_linked_report_directory_is_refused(train, refusal):
+    train(f"{QUICK} updates=1 output_dir=run")
+    Path("elsewhere").mkdir()
+    Path("run/report").symlink_to(Path("elsewhere").absolute())
+    assert "link" in refusal("report run") and not os.listdir("elsewhere")

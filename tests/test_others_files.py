@@ -59,3 +59,17 @@ def test_another_programs_events_are_left(train, command):
     theirs.write_text("mine")
     train(f"{QUICK} output_dir=.")
     assert command("resume . updates=2")[0] == 0 and theirs.read_text() == "mine"
+
+
+def test_commands_keep_files_that_have_their_results_names(train, command):
+    Path("report").mkdir()
+    mine = [Path(name) for name in ("results.csv", "report/report.html", "report/curves.png")]
+    for path in mine:
+        path.write_text("mine")
+    run = train(f"{QUICK} num_seeds=2")[0].directory
+    mine.append(run / "eval.json")
+    mine[-1].write_text("mine")
+    for line in ("resume .", "resume .", "report .", "eval . --episodes 1"):
+        assert command(line)[0] == 0
+    assert {path.read_text() for path in mine} == {"mine"}
+    assert sorted(map(str, Path().glob("results*"))) == ["results.csv", "results.pgrun.csv"]

@@ -102,6 +102,7 @@ def test_best_over_and_the_files(report, refusal):
         f"{name}.{kind}" for name in ("curves", "ranking", "heat_map") for kind in ("png", "pdf")
     }
     assert {path.name for path in Path("out").iterdir()} == figures | {
+        ".pgrun-results.json",
         "report.html",
         "results.csv",
         "curves.csv",

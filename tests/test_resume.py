@@ -304,7 +304,7 @@ def test_a_closed_pipe_does_not_stop_training(train, monkeypatch):
             raise BrokenPipeError
 
     monkeypatch.setattr("pgrun.sweep.progress._PLAIN_LINE_SECONDS", 0)
-    monkeypatch.setattr("pgrun.sweep.progress.print", closed, raising=False)
+    monkeypatch.setattr("pgrun.text.print", closed, raising=False)
     assert train("episodes=16")[0].status == "finished"
 
 

@@ -10,6 +10,7 @@ from helpers import environment
 
 from pgrun.config.imports import locate, working_directory_importable
 from pgrun.config.schema import Plugin
+from pgrun.system.processes import Cores
 
 STRAY = "open(__file__ + '.ran', 'w').close()\nraise ImportError\n"
 # Optional imports of torch and others, and libraries that are installed.
@@ -80,3 +81,18 @@ def test_a_library_gets_nothing_even_from_named_code_or_an_environment_below(mon
     with working_directory_importable():
         assert locate(Plugin(target="my_plugin.Net")) and not importlib.util.find_spec("a_stray")
     assert not list(Path().glob("*.ran")) and (sys.path, sys.meta_path) == before
+
+
+def test_loading_from_an_interactive_python_runs_no_stray_file(train):
+    train("experiment=plain updates=1 output_dir=.")
+    for name in STRAYS:
+        Path(f"{name}.py").write_text(STRAY)
+    run_python("-c", "import pgrun; pgrun.load('.')")
+    assert not list(Path().glob("*.ran"))
+
+
+def test_a_spawned_process_finds_named_code(command, monkeypatch):
+    Path("my_spawned.py").write_text("import toys")
+    monkeypatch.setattr("pgrun.system.processes.usable_cores", lambda *_: Cores(2, "spawn"))
+    line = "experiment=plain env=gym env.id=my_spawned:Cue-v0 updates=1 num_seeds=2 plot=false"
+    assert command(line)[0] == 0

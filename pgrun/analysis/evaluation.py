@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pgrun.analysis import statistics
 from pgrun.analysis.saved import Saved, open_only_run, open_saved, restore
 from pgrun.analysis.video import record
+from pgrun.config.imports import check_trust
 from pgrun.envs.catalogue import inspect_env
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import TESTING
@@ -18,7 +19,8 @@ from pgrun.rollout.base import Request
 from pgrun.rollout.choose import make_rollout
 from pgrun.rollout.faults import find_faults
 from pgrun.store.directory import existing, find_runs
-from pgrun.store.files import write_json
+from pgrun.store.files import StorageError, json_bytes
+from pgrun.store.results import write_result
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import usable_cores
 from pgrun.text import number, shown_path, span, table, typed_path
@@ -42,28 +44,28 @@ def evaluate(
         for run in runs:
             if not run.has_checkpoint:
                 print(f"Skipped {shown_path(run.path)}, which has no checkpoint.", file=sys.stderr)
-    saved = [open_saved(run.path, which, trust) for run in ready or runs]
+    for run in ready or runs:
+        check_trust(run.settings, run.path, trust)
     if video:
         record(open_only_run(root, which, trust), greedy, typed_path(video))
 
     lines, failures = [], 0
-    for one in saved:
+    for run in ready or runs:
         try:
-            lines.append(_save(one, _play(one, episodes, greedy), which, greedy))
+            saved = open_saved(run.path, which, trust)
+            lines.append(_save(saved, _play(saved, episodes, greedy), which, greedy))
         except Exception as error:
-            if len(saved) == 1:
+            if len(ready) <= 1:
                 raise
             print(
                 error if isinstance(error, UsageError) else traceback.format_exc(), file=sys.stderr
             )
-            lines.append([shown_path(one.run.path), "-", "not evaluated", "-"])
+            lines.append([shown_path(run.path), "-", "not evaluated", "-"])
             failures += 1
-    print(
-        f"{episodes} {'greedy' if greedy else 'sampled'} episodes of checkpoint {which}, in eval.json"
-    )
+    print(f"{episodes} {'greedy' if greedy else 'sampled'} episodes of checkpoint {which}")
     print(table([["run", "trained episodes", "mean return", "95% interval"], *lines], 1))
     if failures:
-        raise UsageError(f"{failures} of {len(saved)} runs could not be evaluated.")
+        raise UsageError(f"{failures} of {len(ready)} runs could not be evaluated.")
 
 
 def _save(saved: Saved, returns: np.ndarray, which: str, greedy: bool) -> list[str]:
@@ -78,7 +80,10 @@ def _save(saved: Saved, returns: np.ndarray, which: str, greedy: bool) -> list[s
         "interval": None if math.isnan(low) else [low, high],
         "returns": returns.tolist(),
     }
-    write_json(saved.run.path / "eval.json", result)
+    try:
+        write_result(saved.run.path / "eval.json", json_bytes(result))
+    except StorageError as error:  # as in someone else's directory
+        print(f"{error} The result is only printed.", file=sys.stderr)
     return [
         shown_path(saved.run.path),
         f"{saved.kept.episodes:,}",

@@ -64,7 +64,7 @@ def export(directory: str, output: str, greedy: bool, checkpoint: str | None, tr
     )
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # these hold this machine's paths
-    about = json.dumps({"env": policy.env, "greedy": greedy})
+    about = json.dumps({"env": policy.env, "greedy": greedy}, default=repr, skipkeys=True)
     write_whole(
         path,
         _onnx(program, list(inputs), about) if path.suffix == ".onnx" else _pt2(program, about),

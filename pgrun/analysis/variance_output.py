@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, NullFormatter
 
 from pgrun.analysis.report.figures import COLOURS, rendered, styled
 from pgrun.analysis.saved import Saved
-from pgrun.store.files import write_whole
+from pgrun.store.results import write_result
 from pgrun.text import csv_bytes, shown_path, table
 
 Estimate = tuple[float, float, float]  # a value and its 95% interval
@@ -38,9 +38,9 @@ def show_noise(saved: Saved, results: Sequence[Noise], batches: int, batch_size:
     )
     columns = [f"{name}{part}" for name in _MEASURES for part in ("", "_low", "_high")]
     rows = [[r.returns, r.baseline, *r.variance, *r.signal_to_noise, *r.agreement] for r in results]
-    write_whole(folder / "variance.csv", csv_bytes([["returns", "baseline", *columns], *rows]))
+    write_result(folder / "variance.csv", csv_bytes([["returns", "baseline", *columns], *rows]))
     with styled():
-        write_whole(folder / "variance.png", rendered(_figure(title, results), "png"))
+        write_result(folder / "variance.png", rendered(_figure(title, results), "png"))
 
     def cell(estimate: Estimate, form: str) -> str:
         if np.isnan(estimate[0]):

@@ -11,10 +11,10 @@ from omegaconf import DictConfig
 
 from pgrun.cli.compose import resolving
 from pgrun.cli.hydra_internals import unresolved
-from pgrun.config.schema import defining_values
 from pgrun.errors import UsageError
 from pgrun.store import directory
 from pgrun.store.run import CONFIG, Run, read_run
+from pgrun.store.settings_text import differing_keys
 from pgrun.text import shown_path, typed_path
 
 _DEFAULT = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
@@ -82,7 +82,5 @@ class Destination(contextlib.ExitStack):
             return
         for run in runs:
             is_there = (run.path / CONFIG).exists()
-            if not is_there or defining_values(read_run(run.path).settings) != defining_values(
-                run.settings
-            ):
+            if not is_there or differing_keys(read_run(run.path).settings, run.settings):
                 raise self._occupied()

@@ -29,6 +29,10 @@ _ANALYSES = {
 def run_and_exit() -> NoReturn:
     prepare_process()
     status = main(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:  # a closed pipe, about which Python would complain on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()  # or Python would look through every object on the way out
     sys.exit(status)
 
@@ -45,7 +49,6 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _FAILED
     except PermissionError as error:
         print(f"pgrun: Cannot open {error.filename}: {error.strerror}.", file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pgrun.config.schema import RECENT_EPISODES, to_dict
 from pgrun.store.run import Run, Summary
-from pgrun.text import number, shown_path
+from pgrun.text import number, say, shown_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +42,8 @@ def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
         )
         for run, s in zip(runs, summaries, strict=True)
     ]  # fmt: skip
-    print(f"{text}Directory    {shown_path(root)}")
-    print(f"Curves       tensorboard --logdir {shlex.quote(shown_path(root))}", flush=True)
+    say(f"{text}Directory    {shown_path(root)}")
+    say(f"Curves       tensorboard --logdir {shlex.quote(shown_path(root))}")
     for result in results:
         if result.status != "finished":
             reason = result.error or "It did not finish; pgrun resume continues it."

@@ -26,7 +26,7 @@ from pgrun.store.results import list_earlier_results
 from pgrun.store.run import CONFIG, Run, read_run
 from pgrun.store.settings_text import differing_keys
 from pgrun.sweep.jobs import EnvCatalogue
-from pgrun.text import shown_path
+from pgrun.text import say, shown_path
 
 _CHANGEABLE = (*BUDGETS, "stop_at", "device", "cores", "checkpoint_seconds", "plot")
 
@@ -57,7 +57,7 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
             _check_checkpoint(run)
 
         if not unfinished:
-            print(
+            say(
                 "Every run has finished. To train further, give a larger budget, such as episodes=N."
             )
             _settle(runs)
@@ -94,7 +94,7 @@ def _train(root: Path, runs: Sequence[Run], envs: EnvCatalogue, for_hydra: Seque
     from pgrun.sweep.scheduler import train_runs
     from pgrun.system.processes import usable_cores
 
-    print(banner(runs, envs), flush=True)
+    say(banner(runs, envs))
     if for_hydra:
         from unittest.mock import patch
 
@@ -197,6 +197,9 @@ def _launch(root: Path, runs: Sequence[Run], arguments: Sequence[str]) -> None:
     with own_hydra_state():
         composer = Composer()
         config = composer.compose(arguments, RunMode.MULTIRUN)
+        for key in composer.hydra_settings:
+            if key.startswith(("run.", "sweep.", "sweeper")):
+                raise UsageError(f"hydra.{key} has no effect on resuming, which works in place.")
         if plugin_name(config.hydra.launcher) == "PopulationLauncher":
             raise UsageError(
                 "Hydra's settings need another launcher, as in hydra/launcher=submitit_slurm."

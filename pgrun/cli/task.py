@@ -33,6 +33,7 @@ from pgrun.sweep.planning import check_devices
 from pgrun.sweep.progress import banner
 from pgrun.sweep.scheduler import train_runs
 from pgrun.system.processes import Cores, usable_cores
+from pgrun.text import say
 
 
 class JobFailedError(Exception):
@@ -190,7 +191,7 @@ class SweepTask:
             )
         self._destination.accept(runs)
         if not self.runs:
-            print(*dict.fromkeys(banners), sep="\n", flush=True)
+            say("\n".join(dict.fromkeys(banners)))
         self.runs += runs
         self._checked |= {job.swept.number: job for job in checked}
 

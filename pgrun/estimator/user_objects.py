@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pgrun.config.imports import locate
+from pgrun.config.imports import instantiate
 from pgrun.config.schema import Plugin
 from pgrun.kernels.randomness import USER_CALLS, USER_SETUP
 from pgrun.state import State, under, within
@@ -21,7 +21,7 @@ class UserObject:
     def __init__(self, plugin: Plugin, seed: int, device: str, *arguments: Any) -> None:
         self._seed, self.device, self._batches, self._calls = seed, device, 0, 0
         with seeded_torch(seed, USER_SETUP):
-            self.instance = locate(plugin)(*arguments, **plugin.kwargs)
+            self.instance = instantiate(plugin, *arguments)
         for value in self._attributes().values():
             if isinstance(value, nn.Module):
                 value.to(device)

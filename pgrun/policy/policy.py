@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pgrun.config.imports import locate
+from pgrun.config.imports import instantiate
 from pgrun.config.schema import Settings
 from pgrun.envs.actions import Actions
 from pgrun.kernels.each import Layout
@@ -51,7 +51,7 @@ class Policy:
             from pgrun.policy.torch_network import UserNetwork
 
             with seeded_torch(shared.seed, POLICY_WEIGHTS):
-                module = locate(shared.net)(observation_shape, actions.outputs, **shared.net.kwargs)
+                module = instantiate(shared.net, observation_shape, actions.outputs)
                 self.network = UserNetwork(
                     module,
                     observation_shape,

@@ -16,7 +16,7 @@ from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
 from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece
-from pgrun.text import shown_path, spelled
+from pgrun.text import say, shown_path, spelled
 from pgrun.training.loop import Progress
 
 _PLAIN_LINE_SECONDS = 10
@@ -24,11 +24,6 @@ _EXTRAS = (
     "entropy_bonus", "normalize_advantages", "normalize_observations", "clip_grad_norm", "lr_decay",
     "shared_start",
 )  # fmt: skip
-
-
-def ignoring_output_errors() -> contextlib.suppress:
-    """A closed terminal or pipe, or a log on a full disk, is no reason to stop training."""
-    return contextlib.suppress(OSError)
 
 
 def resume_command(root: Path) -> str:
@@ -111,7 +106,7 @@ class Display:
         self._said: set[str] = set()
         self._began = self._printed = time.monotonic()
         devices = ", ".join(dict.fromkeys(piece.device for piece in pieces))
-        print(f"Training {len(paths):,} run{'s' * (len(paths) > 1)} on {devices}", flush=True)
+        say(f"Training {len(paths):,} run{'s' * (len(paths) > 1)} on {devices}")
         is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar = _Bar(
             total=1, disable=not is_live, leave=False, dynamic_ncols=True,
@@ -127,7 +122,7 @@ class Display:
     def say_once(self, text: str, key: str | None = None) -> None:
         if (key or text) not in self._said:
             self._said.add(key or text)
-            with ignoring_output_errors():
+            with contextlib.suppress(OSError):
                 self._bar.write(text, file=sys.stderr)
 
     def note_compiling(self) -> None:
@@ -152,10 +147,7 @@ class Display:
             self._bar.set_description_str(self._describe(now - self._began))
         elif now - self._printed >= _PLAIN_LINE_SECONDS:
             self._printed = now
-            with ignoring_output_errors():
-                print(
-                    f"{self._table[0].mean():4.0%} {self._describe(now - self._began)}", flush=True
-                )
+            say(f"{self._table[0].mean():4.0%} {self._describe(now - self._began)}")
 
     def _describe(self, seconds: float) -> str:
         shares, episodes, steps, returns = self._table

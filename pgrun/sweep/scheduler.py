@@ -14,12 +14,13 @@ from pgrun.kernels.link import load_compiler
 from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece, plan_pieces
-from pgrun.sweep.progress import Display, ignoring_output_errors, resume_command
+from pgrun.sweep.progress import Display, resume_command
 from pgrun.sweep.worker import Compiling, Ended, Message, serve, train_piece
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import Child, Cores
 from pgrun.system.signals import StopRequest
 from pgrun.system.startup import imports_are_done
+from pgrun.text import say
 from pgrun.training.loop import Progress
 
 
@@ -40,8 +41,7 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
                 )
             if not stop.flag.value:
                 return
-            with ignoring_output_errors():
-                print(f"Stopped and saved. To continue: {resume_command(root)}", flush=True)
+            say(f"Stopped and saved. To continue: {resume_command(root)}")
         # The signal's own handler let the process live, as submitit's does for SIGTERM.
         runs = _still_to_train(runs)
 

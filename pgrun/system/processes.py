@@ -11,6 +11,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from pgrun.config.imports import working_directory_importable
 from pgrun.system.signals import STOP_SIGNALS
 
 
@@ -53,7 +54,8 @@ def _main(serve: Callable[..., None], pipe: Connection, *arguments: Any) -> None
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to an environment's programs
     threading.Thread(target=_follow_parent, daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError):
+    # A spawned process does not inherit the working directory's modules.
+    with contextlib.suppress(EOFError, ConnectionError), working_directory_importable():
         serve(pipe, *arguments)
 
 

@@ -9,7 +9,9 @@ from pgrun.analysis.report.curves import EPISODE_METRICS, RETURN, History
 from pgrun.analysis.report.rows import Panel, curves_csv, results_csv, terminal_text
 from pgrun.errors import UsageError, suggest
 from pgrun.store.directory import existing, find_runs
-from pgrun.store.files import write_whole, writing
+from pgrun.store.files import writing
+from pgrun.store.links import refuse_linked_folder
+from pgrun.store.results import write_result
 from pgrun.store.run import Run
 from pgrun.text import shown_path, typed_path
 
@@ -27,14 +29,14 @@ def sum_up(root: Path, runs: Sequence[Run], plot: bool) -> str:
     """Write a sweep's results, and give the text to print."""
     histories = [History(run) for run in runs]
     comparisons = compare(histories)
-    write_whole(root / "results.csv", results_csv(comparisons))
+    write_result(root / "results.csv", results_csv(comparisons))
     write_seed_bands(histories)
     if plot:
         from pgrun.analysis.report import figures
 
         with figures.styled():
             figure = figures.curves_figure(_panels(comparisons[:_MOST_PANELS], RETURN), RETURN)
-            write_whole(root / "returns.png", figures.rendered(figure, "png"))
+            write_result(root / "returns.png", figures.rendered(figure, "png"))
     return "".join(map(terminal_text, comparisons))
 
 
@@ -93,12 +95,13 @@ def report(
     files["report.html"] = html_page(comparisons, pictures).encode()
 
     folder = typed_path(output) if output else roots[0] / "report"
+    if not output:
+        refuse_linked_folder(folder)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_whole(folder / name, content)
+    written = {name: write_result(folder / name, content) for name, content in files.items()}
     print("".join(map(terminal_text, comparisons)))
-    print(f"Report       {shown_path(folder / 'report.html')}")
+    print(f"Report       {shown_path(written['report.html'])}")
 
 
 def _known_metric(name: str, histories: Sequence[History]) -> str:

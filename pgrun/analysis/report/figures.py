@@ -18,7 +18,7 @@ from pgrun.analysis.report.curves import RETURN, History
 from pgrun.analysis.report.rows import Panel
 from pgrun.analysis.report.seed_group import SeedGroup
 from pgrun.config.schema import RECENT_EPISODES
-from pgrun.store.files import write_whole
+from pgrun.store.results import write_result
 from pgrun.store.run import Run
 from pgrun.text import number, spelled
 
@@ -95,7 +95,7 @@ def draw_run(run: Run) -> None:
             f"returns={settings.returns}  baseline={baseline}  gamma={settings.gamma:g}  lr={settings.lr:g}"
         )
         figure.legend(loc="outside lower center", ncols=3, markerscale=3)
-        write_whole(run.path / "returns.png", rendered(figure, "png"))
+        write_result(run.path / "returns.png", rendered(figure, "png"))
 
 
 def curves_figure(panels: Sequence[Panel], metric: str) -> Figure:
