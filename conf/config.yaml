@@ -13,10 +13,11 @@ env:
   id: null
   kwargs: {}
   wrappers: []
-  max_episode_steps: null  # the registered limit, else 1000
+  max_episode_steps: null  # the registered limit, if any
   solved_at: null  # the registered threshold, if any
   compiled: true
   action_mask: false
+  stateless: null  # true only for environments that pgrun knows
 
 net:
   _target_: null

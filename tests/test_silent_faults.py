@@ -127,10 +127,10 @@ def test_streams_never_coincide():
     keys = {
         derived_seed(seed, purpose, index)
         for seed in range(20)
-        for purpose in range(12)
+        for purpose in range(16)
         for index in range(20)
     }
-    assert len(keys) == 20 * 12 * 20
+    assert len(keys) == 20 * 16 * 20
 
 
 @BOTH_PATHS

@@ -21,7 +21,7 @@ class Maze(gym.Env):
         self.action_space = gym.spaces.Discrete(len(MOVES))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        super().reset(seed=seed)  # draw from self.np_random alone, and seeds will repeat
+        super().reset(seed=seed)
         self.cell = np.array([0, self.np_random.integers(self.size)])
         return self.cell, {}
 

@@ -9,20 +9,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from pgrun.analysis import statistics
-from pgrun.analysis.saved import Saved, open_only_run, open_saved, restore
+from pgrun.analysis.saved import Saved, open_only_run, open_saved, restore, rollout_for
 from pgrun.analysis.video import record
 from pgrun.config.imports import check_trust
 from pgrun.envs.catalogue import inspect_env
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import TESTING
 from pgrun.rollout.base import Request
-from pgrun.rollout.choose import make_rollout
 from pgrun.rollout.faults import find_faults
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import StorageError, json_bytes
 from pgrun.store.results import write_result
 from pgrun.system.numerics import repeatable_numerics
-from pgrun.system.processes import usable_cores
 from pgrun.text import number, shown_path, span, table, typed_path
 
 # Episodes in one go, which bounds the memory that their steps take.
@@ -54,8 +52,8 @@ def evaluate(
         try:
             saved = open_saved(run.path, which, trust)
             lines.append(_save(saved, _play(saved, episodes, greedy), which, greedy))
-        except Exception as error:
-            if len(ready) <= 1:
+        except (Exception, SystemExit) as error:
+            if len(ready) <= 1 and not isinstance(error, SystemExit):
                 raise
             print(
                 error if isinstance(error, UsageError) else traceback.format_exc(), file=sys.stderr
@@ -93,13 +91,11 @@ def _save(saved: Saved, returns: np.ndarray, which: str, greedy: bool) -> list[s
 
 
 def _play(saved: Saved, episodes: int, greedy: bool) -> np.ndarray:
-    settings, cores = saved.run.settings, usable_cores(None, fresh_process=True)
+    settings = saved.run.settings
     env, returns = inspect_env(replace(settings.env, compiled=False)), []
     with (
         repeatable_numerics(settings.uses_torch),
-        contextlib.closing(
-            make_rollout(settings, restore(saved, env), env, cores, greedy)
-        ) as rollout,
+        contextlib.closing(rollout_for(saved, restore(saved, env), env, greedy)) as rollout,
     ):
         for done in range(0, episodes, _EPISODES_AT_ONCE):
             count = min(_EPISODES_AT_ONCE, episodes - done)

@@ -11,10 +11,14 @@ from pgrun.config.imports import check_trust
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 from pgrun.policy.policy import Backend, Policy
-from pgrun.state import within
+from pgrun.rollout.base import Rollout
+from pgrun.rollout.choose import make_rollout
+from pgrun.rollout.gym_rollout import GymRollout
+from pgrun.state import State, within
 from pgrun.store.checkpoint import Checkpoint, Kept, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
 from pgrun.store.run import Run, run_paths
+from pgrun.system.processes import usable_cores
 
 MID_TRAINING = "mid-training"
 
@@ -23,13 +27,15 @@ MID_TRAINING = "mid-training"
 class Saved:
     run: Run  # with the checkpoint's own settings
     kept: Kept
+    environment: State  # as it was at the latest checkpoint
 
 
 def open_saved(folder: os.PathLike[str], which: str, trust: bool) -> Saved:
     path = existing(folder)
     checkpoint = read_checkpoint(path)
     check_trust(checkpoint.settings, path, trust)
-    return Saved(Run(path, checkpoint.settings), _choose(checkpoint, which))
+    environment = within("environment", checkpoint.tensors)
+    return Saved(Run(path, checkpoint.settings), _choose(checkpoint, which), environment)
 
 
 def open_only_run(directory: str | os.PathLike[str], which: str, trust: bool) -> Saved:
@@ -79,3 +85,12 @@ def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
     check_fit(saved.run.path, saved.kept.tensors, *rows_of(policy.state(), np.array([0])))
     policy.load_state({name: value[None] for name, value in saved.kept.tensors.items()})
     return policy
+
+
+def rollout_for(saved: Saved, policy: Policy, env: EnvFacts, greedy: bool = False) -> Rollout:
+    """On a new instance of the environment, under wrappers in the state that training left them."""
+    cores = usable_cores(None, fresh_process=True)
+    rollout = make_rollout([saved.run.settings], policy, env, cores, greedy)
+    if isinstance(rollout, GymRollout):
+        rollout.load_wrappers(saved.environment)
+    return rollout

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from pgrun.analysis.saved import Saved, open_only_run, restore
 from pgrun.config.schema import to_dict
-from pgrun.envs.action_spaces import ActionAdapter, flat_mask
+from pgrun.envs.action_spaces import ActionAdapter
 from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.masks import flat_mask, mask_in
 from pgrun.envs.observations import observation_flattener
 from pgrun.policy.normaliser import CLIP
 from pgrun.policy.torch_distribution import Distribution
@@ -73,8 +74,10 @@ class TrainedPolicy(nn.Module):
         """Takes and returns what the Gymnasium environment does. Draws from torch's generator."""
         flat = np.array(observation_flattener(self.observation_space)(observation), np.float32)
         mask = None
+        if action_mask is None and self.env["action_mask"]:
+            action_mask = mask_in(observation)
         if action_mask is not None:
-            self.actions.check_mask(flags := flat_mask(action_mask))
+            self.actions.check_mask(flags := flat_mask(self.action_space, action_mask))
             mask = torch.as_tensor(flags[None], device=self.mapping.device)
         action = self(torch.from_numpy(flat[None]).to(self.mapping), greedy, mask)[0].cpu().numpy()
         # Clipped again, since a float64 bound may lie between two float32 values.

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pgrun.analysis import statistics
-from pgrun.analysis.saved import MID_TRAINING, Saved, open_only_run, restore
+from pgrun.analysis.saved import MID_TRAINING, Saved, open_only_run, restore, rollout_for
 from pgrun.analysis.variance_output import Noise, show_noise
 from pgrun.config.checks import MAX_LINEAR_OBSERVATION_SIZE
 from pgrun.config.schema import BaselineSettings, Plugin, Returns, Settings
@@ -22,7 +22,6 @@ from pgrun.kernels.randomness import ANALYSIS
 from pgrun.policy.policy import Backend
 from pgrun.rollout.base import Request, Rollout
 from pgrun.rollout.batch import Batch
-from pgrun.rollout.choose import make_rollout
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import usable_cores
 
@@ -45,7 +44,7 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
     env, cores = inspect_env(settings.env), usable_cores(None, fresh_process=True)
     policy, backend = restore(saved, env, cores.count), Backend(settings, "cpu", cores.count)
     _check_size(batches * policy.network.parameters.size, "gradients")
-    with contextlib.closing(make_rollout(settings, policy, env, cores)) as rollout:
+    with contextlib.closing(rollout_for(saved, policy, env)) as rollout:
         drawn = _draw(rollout, settings, batches + _FITTING_BATCHES, batch_size)
     measured, fitting = drawn[:batches], drawn[batches:]
 

@@ -10,13 +10,17 @@ import gymnasium as gym
 import numpy as np
 
 from pgrun.analysis.saved import Saved, restore
-from pgrun.envs.catalogue import explain_dependency, inspect_env
+from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.instance import Instance
+from pgrun.envs.making import explain_dependency
 from pgrun.errors import UsageError, missing_extra
 from pgrun.kernels.randomness import TESTING
+from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
-from pgrun.rollout.workers import GymRollout
+from pgrun.rollout.gym_player import GymPlayer
+from pgrun.rollout.workers import episode_queue
 from pgrun.store.files import writing
-from pgrun.system.processes import Cores
+from pgrun.system.numerics import repeatable_numerics
 from pgrun.text import shown_path
 
 
@@ -34,8 +38,6 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         os.environ.setdefault(variable, "dummy")  # frames need neither a window nor sound
     settings = saved.run.settings
     env = inspect_env(settings.env)
-    policy = restore(saved, env)
-    rollout = GymRollout(policy, env, settings, Cores(), greedy, render_mode="rgb_array")
     writer: Any = None
 
     def add_frame(game: gym.Env[Any, Any]) -> None:
@@ -55,10 +57,23 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
                 writer = stack.enter_context(imageio.get_writer(path, **pace))
         writer.append_data(frame)
 
-    rollout.player.after_each_step = add_frame
-    with contextlib.ExitStack() as stack, contextlib.closing(rollout):
+    class Filmed(gym.Wrapper[Any, Any, Any, Any]):
+        def step(self, action: Any) -> Any:
+            result = self.env.step(action)
+            add_frame(self.env)
+            return result
+
+    request, policy = Request.for_one_run(TESTING, settings.seed, 0, 1), restore(saved, env)
+    player = GymPlayer(settings, env, Sampler(env.actions.options, env.actions.mapping, greedy))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(repeatable_numerics(settings.uses_torch))
+        instance = Instance(settings, env, render_mode="rgb_array")
+        stack.callback(instance.close)
+        if saved.environment:
+            instance.load_state(saved.environment["state"], only_wrappers=True)
+        instance.env = Filmed(instance.env)
         try:
-            rollout.play(Request.for_one_run(TESTING, settings.seed, 0, 1))
+            player.play(instance, request, 0, policy.state(), episode_queue(request, 0))
         except gym.error.DependencyNotInstalled as error:
             raise explain_dependency(error) from None
     print(f"Recorded {shown_path(path)}")

@@ -14,7 +14,7 @@ Examples
   pgrun env=cartpole gamma=0.98                   train one run
   pgrun experiment=textbook num_seeds=64          the same experiment on seeds 0..63
   pgrun -m gamma=0.9,0.98 baseline=none,value     a sweep, ending in a ranked table
-  pgrun env=gym env.id=my_envs:Maze-v0 +env.kwargs.size=5
+  pgrun env=gym env.id=my_envs:Maze +env.kwargs.size=5
   tensorboard --logdir outputs                    look at the curves
 
 Commands (each has its own --help)

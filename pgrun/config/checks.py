@@ -34,7 +34,7 @@ def check(settings: Settings, env: EnvFacts) -> None:
             f"and the limit is {schema.MAX_PARAMETERS:,}."
         )
     # A huge time limit is seldom reached. If it is, the rollout refuses to grow past the limit.
-    steps = batch_steps(settings, min(env.max_episode_steps, 1000))
+    steps = batch_steps(settings, env.likely_length)
     if (count := steps * env.values_per_step) > schema.MAX_BATCH_VALUES:
         raise UsageError(
             f"One batch could hold {count:,} numbers, and the limit is {schema.MAX_BATCH_VALUES:,}. "
@@ -54,7 +54,7 @@ def check(settings: Settings, env: EnvFacts) -> None:
         raise UsageError("env.action_mask=true needs discrete actions.")
 
 
-def _check_combination(settings: Settings, limit: int) -> None:
+def _check_combination(settings: Settings, limit: int | None) -> None:
     if not any(getattr(settings, name) for name in BUDGETS):
         raise UsageError("There is no budget. Set episodes, steps or updates.")
     if sum(getattr(settings, name) is not None for name in BATCH_SIZES) != 1:
@@ -63,8 +63,9 @@ def _check_combination(settings: Settings, limit: int) -> None:
         )
 
     if settings.steps_per_update:
-        may_be_one = settings.steps_per_update <= limit
-        more_episodes = f"Set steps_per_update above the episode limit of {limit}"
+        may_be_one = not limit or settings.steps_per_update <= limit
+        above = f"the episode limit of {limit}" if limit else "a typed env.max_episode_steps"
+        more_episodes = f"Set steps_per_update above {above}"
     else:
         may_be_one = settings.episodes_per_update == 1
         more_episodes = "Set episodes_per_update to 2 or more"

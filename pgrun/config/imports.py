@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import os
 import pkgutil
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pgrun.errors import UsageError
@@ -26,18 +27,55 @@ _MAY_IMPORT = ("__main__", __name__, "gymnasium.envs.registration", _HYDRA)
 
 
 def locate(plugin: "Plugin") -> Any:
+    return _resolve(plugin.target or "")
+
+
+def _resolve(target: str) -> Any:
     try:
-        return pkgutil.resolve_name(plugin.target or "")
+        return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(
-            f"Cannot import {plugin.target} ({error}). "
+            f"Cannot import {target} ({error}). "
             "Name it as module.Class, with the module installed or in the working directory."
         ) from None
 
 
+def import_module(name: str) -> ModuleType:
+    """From here, an import may look in the working directory."""
+    return importlib.import_module(name)
+
+
 def instantiate(plugin: "Plugin", *arguments: Any) -> Any:
-    """Users' code gets a copy of its kwargs, so that it cannot edit the settings."""
-    return locate(plugin)(*arguments, **copy.deepcopy(plugin.kwargs))
+    return _call(plugin.target or "", arguments, built(plugin.kwargs))
+
+
+def built(value: Any) -> Any:
+    """A copy of some kwargs, so that users' code cannot edit the settings.
+
+    As in Hydra, a mapping with a `_target_` becomes the result of that call. `_args_` lists its
+    positional arguments, and `_partial_: true` gives the function without calling it.
+    """
+    if isinstance(value, list | tuple):
+        return type(value)(map(built, value))
+    if not isinstance(value, dict):
+        return copy.deepcopy(value)
+    kwargs = {key: built(item) for key, item in value.items()}
+    if not kwargs.get("_target_"):
+        return kwargs
+    target, arguments = str(kwargs.pop("_target_")), kwargs.pop("_args_", ())
+    if kwargs.pop("_partial_", False):
+        return functools.partial(_resolve(target), *arguments, **kwargs)
+    return _call(target, arguments, kwargs)
+
+
+def _call(target: str, arguments: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function = _resolve(target)
+    try:
+        return function(*arguments, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # raised inside, not by the call
+            raise
+        raise UsageError(f"{target}: {error}. Its arguments go beside its _target_.") from None
 
 
 class _UsersModules:

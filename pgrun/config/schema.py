@@ -1,6 +1,6 @@
 """The settings of a run, as a typed schema. Defaults live in conf/; docs/settings.md explains each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +15,8 @@ MAX_RUNS = 100_000
 MAX_PARAMETERS = 200_000_000
 # Numbers in one run's batch.
 MAX_BATCH_VALUES = 2_000_000_000
+# An episode with no limit that lasts this long is taken to be endless.
+ENDLESS_STEPS = 1_000_000
 _HUGE = 1e30
 
 Returns = Literal["total", "to_go", "discounted_to_go"]
@@ -52,6 +54,7 @@ class EnvSettings(_Section, frozen=True, kw_only=True):
     solved_at: Number | None
     compiled: bool
     action_mask: bool
+    stateless: bool | None = None
 
 
 class NetSettings(Plugin, frozen=True, kw_only=True):
@@ -132,7 +135,16 @@ class Settings(_Section, frozen=True, kw_only=True):
         """The Python code that these settings name."""
         plugins = (*self.env.wrappers, self.net, self.baseline, self.loss)
         modules = [self.env.id.partition(":")[0]] if ":" in self.env.id else []
-        return modules + [plugin.target for plugin in plugins if plugin.target]
+        named = modules + [plugin.target for plugin in plugins if plugin.target]
+        return [*named, *_nested_targets([self.env.kwargs, *(plugin.kwargs for plugin in plugins)])]
+
+
+def _nested_targets(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and value.get("_target_"):
+        yield str(value["_target_"])
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _nested_targets(item)
 
 
 # Where and how a run is carried out. These never change what it learns on a given device.
@@ -172,7 +184,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             f"A setting cannot be saved ({error}). Use text, numbers, lists and mappings."
         ) from None
     for name in ("net", "baseline", "loss"):
-        tree[name] = _gather_kwargs(tree.get(name) or {}, ["compiled"] * (name == "net"))
+        tree[name] = _gather_kwargs(tree.get(name) or {}, name)
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}
@@ -184,11 +196,13 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise UsageError(explain(Settings, str(error), tree)) from None
 
 
-def _gather_kwargs(node: Any, settings: Sequence[str] = ()) -> Any:
+def _gather_kwargs(node: Any, section: str = "") -> Any:
     """As in Hydra, the keys beside `_target_` are its arguments, bar those of a built-in choice."""
     if not isinstance(node, dict) or not node.get("_target_"):
         return node
-    built_in = ("name", "hidden", "activation") if "name" in node else ()
+    choices = {"net": ("name", "hidden", "activation"), "baseline": ("name",)}
+    built_in = choices.get(section, ()) if "name" in node else ()
+    settings = ("compiled",) if section == "net" else ()
     own = {key: value for key, value in node.items() if key in ("_target_", *settings)}
     extra = {k: v for k, v in node.items() if k not in ("kwargs", *own, *built_in)}
     return own | {"kwargs": (node.get("kwargs") or {}) | extra}

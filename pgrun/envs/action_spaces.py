@@ -16,15 +16,6 @@ Space = spaces.Space[Any]
 _UNBOUNDED = 1e30
 
 
-def flat_mask(mask: Any) -> np.ndarray:
-    """An action mask in the form of Gymnasium's `Space.sample`, as one flag for each logit."""
-    if isinstance(mask, dict):
-        mask = tuple(mask.values())
-    if isinstance(mask, tuple) and not np.isscalar(mask[0]):
-        return np.concatenate([flat_mask(part) for part in mask if part is not None])
-    return np.ravel(mask) != 0
-
-
 class ActionAdapter:
     """A flat action holds the space's choices in order, then its reals in order."""
 
@@ -33,7 +24,7 @@ class ActionAdapter:
         choices = [leaf for leaf in leaves if not isinstance(leaf, spaces.Box)]
         boxes = [leaf for leaf in leaves if isinstance(leaf, spaces.Box)]
         options = [option for choice in choices for option in _options(choice)]
-        mapping = [(option[0], 1, option[0], option[-1]) for option in options]
+        mapping = [(option[0], 1, option[0], option[-1], False) for option in options]
         mapping += [entry for box in boxes for entry in _box_mapping(box)]
         self.actions = Actions(np.array([*map(len, options)], np.int64), np.array(mapping, MAPPING))
         self._space = space
@@ -105,4 +96,10 @@ def _box_mapping(box: spaces.Box) -> Iterator[Any]:
     for low, high in zip(box.low.ravel().tolist(), box.high.ravel().tolist(), strict=True):
         bounds = [bound for bound in (low, high) if abs(bound) < _UNBOUNDED]
         centre = sum(bounds) / len(bounds) if bounds else 0.0
-        yield centre, (high - low) / 2 if len(bounds) == 2 else 1.0, low, high
+        yield (
+            centre,
+            (high - low) / 2 if len(bounds) == 2 else 1.0,
+            low,
+            high,
+            box.dtype.kind != "f",
+        )

@@ -11,8 +11,10 @@ import numpy as np
 
 from pgrun.errors import UsageError
 
-# The environment gets clip(centre + scale * draw, low, high), for choices too.
-MAPPING = np.dtype([(name, "f8") for name in ("centre", "scale", "low", "high")])
+# The environment gets clip(centre + scale * draw, low, high), for choices too, rounded if `whole`.
+MAPPING = np.dtype(
+    [*((name, "f8") for name in ("centre", "scale", "low", "high")), ("whole", "?")], align=True
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

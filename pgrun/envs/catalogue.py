@@ -1,24 +1,23 @@
-"""From settings to an environment: the Gymnasium object, and what pgrun needs to know about it."""
+"""What pgrun needs to know about an environment before it plays it."""
 
 import contextlib
-import copy
 import dataclasses
 import math
-import warnings
 from typing import Any
 
 import gymnasium as gym
 
-from pgrun.config.imports import instantiate
 from pgrun.config.schema import EnvSettings
 from pgrun.envs import acrobot, cartpole, corridor, mountain_car, pendulum  # noqa: F401 (registers)
 from pgrun.envs.action_spaces import ActionAdapter
 from pgrun.envs.actions import Actions
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
+from pgrun.envs.making import Env, layers, make_env, unregistered_factory
 from pgrun.envs.observations import observation_shape
-from pgrun.errors import UsageError, missing_extra
+from pgrun.system.generators import globals_preserved
 
-DEFAULT_EPISODE_LIMIT = 1000
+# For those of Gymnasium's own that register no limit, such as CliffWalking, which can be endless.
+GYMNASIUM_EPISODE_LIMIT = 1000
 
 # Keyed by class, not id, so that another id for the same physics gains too, and a subclass does not.
 COMPILED = {
@@ -30,7 +29,14 @@ COMPILED = {
         mountain_car.CONTINUOUS
     ),
 }
-_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "pygame": "video"}
+# Gymnasium's wrappers that carry nothing over a reset, and call no function of the user's.
+_STATELESS_WRAPPERS = {
+    "ClipAction", "ClipReward", "DelayObservation", "DiscretizeAction", "DiscretizeObservation",
+    "DtypeObservation", "FilterObservation", "FlattenObservation", "FrameStackObservation",
+    "GrayscaleObservation", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
+    "RescaleAction", "RescaleObservation", "ReshapeObservation", "ResizeObservation",
+    "StickyAction", "TimeAwareObservation", "TimeLimit",
+}  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +45,13 @@ class EnvFacts:
     action_space: gym.Space[Any]
     observation_shape: tuple[int, ...]
     actions: Actions
-    max_episode_steps: int
+    max_episode_steps: int | None
     solved_at: float | None
     has_mask: bool
     dynamics: Dynamics | None  # None where Gymnasium's own object must be stepped
+    is_gymnasiums: bool  # wrappers and all, and known to depend only on its seed and actions
+    is_stateless: bool  # known or said to be
+    normalises_observations: bool  # in a wrapper that goes on learning
 
     @property
     def observation_size(self) -> int:
@@ -53,70 +62,78 @@ class EnvFacts:
         """Roughly how many numbers a batch holds for each step."""
         return self.observation_size + self.actions.outputs + 8
 
-
-def make_env(settings: EnvSettings, **extra: Any) -> gym.Env[Any, Any]:
-    kwargs = copy.deepcopy(settings.kwargs) | extra
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*out of date", category=DeprecationWarning)
-            env = gym.make(
-                settings.id, settings.max_episode_steps, disable_env_checker=True, **kwargs
-            )
-    except gym.error.DependencyNotInstalled as error:
-        raise explain_dependency(error) from None
-    except gym.error.Error as error:
-        raise UsageError(
-            f"env.id={settings.id}: {error} For an environment of your own, use env.id=module:Id."
-        ) from None
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"env.id={settings.id}: {error.__cause__ or error}. Name a module without .py, and run "
-            "pgrun from the folder that holds it, or install it."
-        ) from None
-    except TypeError as error:
-        if "keyword argument" not in str(error):
-            raise
-        raise UsageError(f"env.kwargs: {str(error).partition(' was raised from')[0]}") from None
-    for wrapper in settings.wrappers:
-        env = instantiate(wrapper, env)
-    return env
-
-
-def explain_dependency(error: Exception) -> UsageError:
-    for library, extra in _EXTRAS.items():
-        if library in str(error).lower():
-            return missing_extra("This environment", extra)
-    return UsageError(str(error))
+    @property
+    def likely_length(self) -> int:
+        """Of an episode, for sizing buffers. A huge limit is seldom reached."""
+        return min(self.max_episode_steps or 1000, 1000)
 
 
 def inspect_env(settings: EnvSettings) -> EnvFacts:
-    with contextlib.closing(make_env(settings)) as env:
-        spec = gym.spec(env.unwrapped.spec.id) if env.unwrapped.spec else None
-        limit = settings.max_episode_steps or (spec and spec.max_episode_steps)
+    with globals_preserved(), contextlib.closing(make_env(settings, seed=0)) as env:
+        *wrappers, core = layers(env)
+        spec = gym.registry.get(core.spec.id) if core.spec else None
+        # A factory's own TimeLimit truncates its episodes without our help.
+        is_registered = not unregistered_factory(settings.id)
+        limit = spec.max_episode_steps if spec and is_registered else None
+        if _module(core).startswith("gymnasium.") and not (spec and spec.max_episode_steps):
+            limit = None if _has(wrappers, gym.wrappers.TimeLimit) else GYMNASIUM_EPISODE_LIMIT
         threshold = spec.reward_threshold if spec else None
+        plain_wrappers = all(
+            _module(wrapper).startswith("gymnasium.")
+            and type(wrapper).__name__ in _STATELESS_WRAPPERS
+            for wrapper in wrappers
+        )
+        is_gymnasiums = plain_wrappers and _is_known_stateless(core)
+        dynamics = _dynamics(env, settings) if is_registered else None
+        is_known = is_gymnasiums or (plain_wrappers and type(core) is DynamicsEnv)
         return EnvFacts(
             env.observation_space,
             env.action_space,
             observation_shape(env.observation_space),
             ActionAdapter(env.action_space).actions,
-            limit or DEFAULT_EPISODE_LIMIT,
-            threshold if settings.solved_at is None else settings.solved_at,
-            settings.action_mask,
-            _dynamics(env, settings),
+            max_episode_steps=settings.max_episode_steps or limit,
+            solved_at=threshold if settings.solved_at is None else settings.solved_at,
+            has_mask=settings.action_mask,
+            dynamics=dynamics,
+            is_gymnasiums=is_gymnasiums,
+            is_stateless=bool(
+                dynamics or (is_known if settings.stateless is None else settings.stateless)
+            ),
+            normalises_observations=any(
+                wrapper.update_running_mean
+                for wrapper in _has(wrappers, gym.wrappers.NormalizeObservation)
+            ),
         )
 
 
-def _dynamics(env: gym.Env[Any, Any], settings: EnvSettings) -> Dynamics | None:
+def _module(layer: Env) -> str:
+    return type(layer).__module__
+
+
+def _has(wrappers: list[Env], kind: Any) -> list[Any]:
+    return [wrapper for wrapper in wrappers if isinstance(wrapper, kind)]
+
+
+def _is_known_stateless(core: Env) -> bool:
+    """BipedalWalker keeps its physics world over a reset, and a FrozenLake may draw its own map."""
+    has_random_map = core.spec and core.spec.kwargs.get("map_name", "") is None
+    is_exception = type(core).__name__ == "BipedalWalker" or has_random_map
+    return _module(core).startswith("gymnasium.envs.") and not is_exception
+
+
+def _dynamics(env: Env, settings: EnvSettings) -> Dynamics | None:
     """Compiled dynamics, provided that nothing could make the environment differ from them."""
     core = env.unwrapped
     if not settings.compiled or settings.action_mask or settings.wrappers:
         return None
     if not core.spec or core.spec.kwargs:
         return None
-    while isinstance(env, gym.Wrapper):
-        if type(env) not in (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing):
-            return None
-        env = env.env
+    if {*map(type, layers(env))} - {
+        gym.wrappers.TimeLimit,
+        gym.wrappers.OrderEnforcing,
+        type(core),
+    }:
+        return None
     if type(core) is DynamicsEnv:
         core.rehearse()
         return core.dynamics

@@ -74,7 +74,14 @@ class DynamicsEnv(gym.Env[np.ndarray, Any]):
     def _observation(self) -> np.ndarray:
         flat = np.zeros(gym.spaces.flatdim(self.observation_space), np.float32)
         _in_place(self.dynamics.observe, self.state, flat)
-        return flat.reshape(self.observation_space.shape or ()).astype(self.observation_space.dtype)
+        observation = flat.astype(self.observation_space.dtype)
+        if (
+            observation.dtype.kind != "f" and (observation != flat).any()
+        ):  # a kernel would not cast it
+            raise UsageError(
+                f"observe wrote a number that is no {observation.dtype}. Use a float32 Box."
+            )
+        return observation.reshape(self.observation_space.shape or ())
 
 
 def _in_place(function: Callable[..., Any], *arrays: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""From an environment's observation to a flat array, refusing one that does not fit its space."""
+"""From an environment's observations and rewards to numbers, refusing those that do not fit."""
 
 import functools
 from collections.abc import Callable
@@ -15,14 +15,41 @@ Flattener = Callable[[Any], np.ndarray]
 
 def observation_shape(space: Space) -> tuple[int, ...]:
     """A Box keeps its shape, for the sake of convolutions; anything else is flattened."""
-    if not space.is_np_flattenable:
+    if not _is_flattenable(space):
+        parts = space.items() if isinstance(space, spaces.Dict) else ()
+        if usable := ",".join(str(key) for key, part in parts if _is_flattenable(part)):
+            raise UsageError(
+                "Some parts of the observation have no fixed size. Keep the others with "
+                f"'env.wrappers=[{{_target_:gymnasium.wrappers.FilterObservation,filter_keys:[{usable}]}}]'"
+            )
         raise UsageError(
-            f"Observations of {space} have no fixed size. Add a wrapper that makes them a Box, "
-            "with env.wrappers."
+            f"Observations of {type(space).__name__} have no fixed size. Add a wrapper that makes "
+            "them a Box, with env.wrappers."
         )
     if isinstance(space, spaces.Box) and space.shape:
         return space.shape
     return (spaces.flatdim(space),)
+
+
+def _is_flattenable(space: Space) -> bool:
+    try:
+        return space.is_np_flattenable
+    except NotImplementedError:  # a space of some package's own
+        return False
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A tensor may require grad, or be on a GPU."""
+    return np.asarray(value.numpy(force=True) if hasattr(value, "requires_grad") else value)
+
+
+def as_number(reward: Any) -> float:
+    try:
+        return float(reward if isinstance(reward, float | int) else as_array(reward).item())
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"The environment's reward must be one number, and it was {reward!r}."
+        ) from None
 
 
 def observation_flattener(space: Space) -> Flattener:
@@ -65,7 +92,7 @@ def _flattener(space: Space) -> Flattener:
 
 
 def _numbers(shape: tuple[int, ...], observation: Any) -> np.ndarray:
-    array = np.asarray(observation)
+    array = as_array(observation)
     if array.shape != shape and array.squeeze().shape != tuple(size for size in shape if size != 1):
         raise ValueError
     return array.ravel()
@@ -73,7 +100,7 @@ def _numbers(shape: tuple[int, ...], observation: Any) -> np.ndarray:
 
 def _one_hot(ranges: list[tuple[int, int]], size: int, observation: Any) -> np.ndarray:
     flat, at = np.zeros(size, np.float32), 0
-    for value, (start, count) in zip(np.asarray(observation).ravel().tolist(), ranges, strict=True):
+    for value, (start, count) in zip(as_array(observation).ravel().tolist(), ranges, strict=True):
         flat[at + range(start, start + count).index(value)] = 1
         at += count
     return flat

@@ -9,7 +9,7 @@ from pgrun.config.imports import instantiate
 from pgrun.config.schema import Plugin
 from pgrun.kernels.randomness import USER_CALLS, USER_SETUP
 from pgrun.state import State, under, within
-from pgrun.system.numerics import seeded_torch
+from pgrun.system.generators import seed_plugin
 
 
 class UserObject:
@@ -20,8 +20,8 @@ class UserObject:
 
     def __init__(self, plugin: Plugin, seed: int, device: str, *arguments: Any) -> None:
         self._seed, self.device, self._batches, self._calls = seed, device, 0, 0
-        with seeded_torch(seed, USER_SETUP):
-            self.instance = instantiate(plugin, *arguments)
+        seed_plugin(seed, USER_SETUP)
+        self.instance = instantiate(plugin, *arguments)
         for value in self._attributes().values():
             if isinstance(value, nn.Module):
                 value.to(device)
@@ -30,8 +30,8 @@ class UserObject:
 
     def call(self, method: str, *arguments: Any) -> Any:
         self._calls += 1
-        with seeded_torch(self._seed, USER_CALLS, (self._batches << 24) + self._calls):
-            return getattr(self.instance, method)(*arguments)
+        seed_plugin(self._seed, USER_CALLS, (self._batches << 24) + self._calls)
+        return getattr(self.instance, method)(*arguments)
 
     def next_batch(self) -> None:
         """Calls are numbered within a batch, so that a batch played again gets the same seeds."""

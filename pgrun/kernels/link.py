@@ -9,6 +9,7 @@ it reaches: an edit anywhere gives a new cache entry, and no two programs ever s
 import contextlib
 import functools
 import hashlib
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -51,6 +52,11 @@ def kernel(function: Function, **replace: Any) -> Function:
 
     def link_value(value: Any, names: tuple[str, ...]) -> tuple[Any, str]:
         value = getattr(value, "py_func", value)
+        if _is_random(value, names):
+            raise UsageError(
+                "Compiled dynamics must draw from their `rng` argument, or seeds would not repeat. "
+                "Use pgrun.envs.uniform, normal or integer."
+            )
         if isinstance(value, ModuleType):
             return link_module(value, names)
         if isinstance(value, FunctionType) and not _is_library(value.__module__):
@@ -66,11 +72,6 @@ def kernel(function: Function, **replace: Any) -> Function:
             return value, repr(value)
 
     def link_module(module: ModuleType, names: tuple[str, ...]) -> tuple[Any, str]:
-        if module.__name__ in ("random", "numpy.random") or (module is np and "random" in names):
-            raise UsageError(
-                "Compiled dynamics must draw from their `rng` argument, or seeds would not repeat. "
-                "Use pgrun.envs.uniform, normal or integer."
-            )
         if _is_library(module.__name__):
             return module, module.__name__
         copy, digests = ModuleType(module.__name__), []
@@ -164,6 +165,15 @@ def _compile(function: FunctionType) -> Any:
             no_cfunc_wrapper=True,
         )
     return _compiled[function.__qualname__]
+
+
+def _is_random(value: Any, names: tuple[str, ...]) -> bool:
+    """Python's or NumPy's random module, a function from one, or a generator."""
+    owner = getattr(value, "__self__", value)
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    is_generator = isinstance(owner, random.Random | np.random.RandomState | np.random.Generator)
+    is_from_module = f"{home}.".startswith(("random.", "numpy.random."))
+    return is_generator or is_from_module or (value is np and "random" in names)
 
 
 def _is_ours(function: FunctionType) -> bool:

@@ -90,7 +90,8 @@ def sample(
     for index in range(len(action)):
         check += action[index]
         to = sampler.mapping[index]
-        bounded[index] = min(max(to.centre + to.scale * action[index], to.low), to.high)
+        value = min(max(to.centre + to.scale * action[index], to.low), to.high)
+        bounded[index] = np.rint(value) if to.whole else value
     return math.isfinite(check)
 
 

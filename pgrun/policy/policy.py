@@ -17,7 +17,7 @@ from pgrun.policy.network import Architecture, Forward, Network
 from pgrun.policy.normaliser import Normaliser
 from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
-from pgrun.system.numerics import seeded_torch
+from pgrun.system.generators import globals_preserved, seed_plugin
 
 
 class Backend:
@@ -50,7 +50,8 @@ class Policy:
         if shared.net.target:
             from pgrun.policy.torch_network import UserNetwork
 
-            with seeded_torch(shared.seed, POLICY_WEIGHTS):
+            with globals_preserved():
+                seed_plugin(shared.seed, POLICY_WEIGHTS)
                 module = instantiate(shared.net, observation_shape, actions.outputs)
                 self.network = UserNetwork(
                     module,

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pgrun.config.schema import ENDLESS_STEPS
 from pgrun.envs.catalogue import EnvFacts
+from pgrun.errors import UsageError
 from pgrun.kernels.randomness import stream_key
 from pgrun.policy.distribution import Sampler
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
+from pgrun.state import State
 
 
 class Request(NamedTuple):
@@ -43,8 +46,23 @@ class Rollout(abc.ABC):
     def play(self, request: Request) -> Batch:
         """Play each episode to its end."""
 
+    def accept_batch(self) -> None:  # noqa: B027
+        """What has been played so far counts, so a checkpoint must go on from here."""
+
+    def state(self) -> State:
+        return {}
+
+    def load_state(self, state: State) -> None:  # noqa: B027
+        pass
+
     def close(self) -> None:  # noqa: B027
         pass
+
+
+def endless_episode() -> UsageError:
+    return UsageError(
+        f"An episode passed {ENDLESS_STEPS:,} steps without ending. Set env.max_episode_steps."
+    )
 
 
 def just_enough(batch: Batch, order: np.ndarray, steps: np.ndarray) -> Batch:

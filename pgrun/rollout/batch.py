@@ -50,7 +50,8 @@ def empty_batch(env: EnvFacts, steps: int, episodes: int) -> Batch:
     """Room for a rollout to write into."""
     if steps * env.values_per_step > MAX_BATCH_VALUES:
         raise UsageError(
-            f"A batch passed {steps // 2:,} steps with episodes still going. Lower env.max_episode_steps."
+            f"A batch passed {steps // 2:,} steps with episodes still going. "
+            "Set a lower env.max_episode_steps."
         )
     actions = env.actions
     return Batch(

@@ -5,14 +5,24 @@ import functools
 
 import numpy as np
 
+from pgrun.config.schema import ENDLESS_STEPS
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import Function, kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
-from pgrun.rollout.base import Request, Rollout, just_enough
+from pgrun.rollout.base import Request, Rollout, endless_episode, just_enough
 from pgrun.rollout.batch import Batch, empty_batch, enlarged, join
-from pgrun.rollout.episode_loop import Games, act, look, play, sort_steps, start
+from pgrun.rollout.episode_loop import (
+    ENDLESS,
+    LOG_IS_FULL,
+    Games,
+    act,
+    look,
+    play,
+    sort_steps,
+    start,
+)
 
 _STEP_COST = 500  # of sampling and physics, in the multiply-adds that `Threads` counts
 
@@ -37,7 +47,7 @@ class _Buffers:
         runs, playing = np.empty((2, episodes), np.int64)
         env_streams, action_streams = np.empty((2, episodes, 1), np.uint64)
         states = np.empty((episodes, self._env.dynamics.state_size))
-        limit, action = self._env.max_episode_steps, np.empty(self._env.actions.size)
+        limit, action = self._env.max_episode_steps or 0, np.empty(self._env.actions.size)
         return Games(limit, runs, states, env_streams, action_streams, playing, action, rows, rows)
 
     def batch(self, steps: int, episodes: int) -> Batch:
@@ -47,7 +57,7 @@ class _Buffers:
 class _DynamicsRollout(Rollout):
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
-        self._expected_length = float(min(env.max_episode_steps, 1000))
+        self._expected_length = float(env.likely_length)
         self._none = np.zeros(len(policy.network.parameters), np.int64)
 
     def _linked(self, function: Function) -> Function:
@@ -97,7 +107,9 @@ class CompiledRollout(_DynamicsRollout):
                 buffers.make_room(room, episodes)
                 games, log = buffers.games, buffers.log
                 steps = self._play(request, done, first, stop, games, log, self.sampler, policy)
-                if steps >= 0:
+                if steps == ENDLESS:
+                    raise endless_episode()
+                if steps != LOG_IS_FULL:
                     return buffers.batch(steps, episodes)
                 room = len(log.rewards) + 1  # playing them again gives the same episodes
 
@@ -126,6 +138,8 @@ class TorchRollout(_DynamicsRollout):
         start(request, done, 0, episodes, buffers.games, buffers.log)
         row = t = 0
         while count:
+            if t == ENDLESS_STEPS and not self.env.max_episode_steps:
+                raise endless_episode()
             buffers.make_room(row + count, episodes)
             games, log, rows = buffers.games, buffers.log, slice(row, row + count)
             playing = games.playing[:count]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgrun.config.schema import ENDLESS_STEPS
 from pgrun.kernels.link import inlined
 from pgrun.policy.compiled_policy import MOST_AT_ONCE, CompiledPolicy, outputs_for
 from pgrun.policy.distribution import Sampler, sample
@@ -18,11 +19,13 @@ reset: Any = None
 step: Any = None
 observe: Any = None
 
+LOG_IS_FULL, ENDLESS = -1, -2
+
 
 class Games(NamedTuple):
     """The episodes being played."""
 
-    limit: int  # on their steps
+    limit: int  # on their steps, or 0
     runs: np.ndarray  # [episodes]
     states: np.ndarray  # [episodes, state size]
     env_streams: np.ndarray  # [episodes, 1]
@@ -101,7 +104,7 @@ def play(
     sampler: Sampler,
     policy: CompiledPolicy,
 ) -> int:
-    """All of the above with the compiled MLP. Returns the steps, or -1 if the log filled up."""
+    """All of the above with the compiled MLP. Returns the steps, or one of the two codes."""
     start(request, done, first, stop, games, log)
     row, group = 0, 0
     while group < stop - first:
@@ -111,7 +114,9 @@ def play(
         count, t = end - group, 0
         while count:
             if row + count > len(log.rewards):
-                return -1
+                return LOG_IS_FULL
+            if t == ENDLESS_STEPS and not games.limit:
+                return ENDLESS
             playing, rows = games.playing[group : group + count], slice(row, row + count)
             look(games, playing, log.observations[rows])
             outputs_for(policy, run, log.observations[rows], log.outputs[rows])

@@ -47,6 +47,7 @@ def _diagnose(batch: Batch, gradient_norm: float, earlier: int) -> str:
             ("a reward", batch.rewards[steps], ""),
             ("the policy's output", batch.outputs[steps], advice),
             ("an action", batch.actions[steps], advice),
+            ("the return", batch.episode_returns[episode, None], ""),
             ("the final observation", batch.final_observations[episode], ""),
         )
         for name, values, hint in suspects:

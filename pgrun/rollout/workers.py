@@ -1,7 +1,8 @@
-"""Rollouts of a Gymnasium environment, shared between this process and worker processes."""
+"""Worker processes that share a run's episodes of a stateless Gymnasium environment."""
 
 import contextlib
 import ctypes
+import functools
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -10,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from pgrun.config.schema import Settings
-from pgrun.envs.catalogue import EnvFacts, inspect_env
+from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.instance import Instance
 from pgrun.errors import UsageError
 from pgrun.policy.distribution import Sampler
-from pgrun.policy.policy import Policy
-from pgrun.rollout.base import Request, Rollout, just_enough
+from pgrun.rollout.base import Request, just_enough
 from pgrun.rollout.batch import Batch, join
 from pgrun.rollout.gym_player import GymPlayer, NextEpisode
 from pgrun.state import State
+from pgrun.system.notices import notices_to
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import Child, Cores
 
@@ -31,9 +33,11 @@ class _Progress(ctypes.Structure):
     _fields_ = (("episodes_started", ctypes.c_int64), ("steps_finished", ctypes.c_int64))
 
 
-def _queue(request: Request, run: int, progress: _Progress, lock: Any) -> NextEpisode:
+def episode_queue(request: Request, run: int, shared: Any = None) -> NextEpisode:
     """Each process takes the next unplayed episode. Who plays one makes no difference to it."""
     size = int(request.sizes[run])
+    progress = shared.get_obj() if shared else _Progress()
+    lock = shared.get_lock() if shared else contextlib.nullcontext()
 
     def next_episode(finished_steps: int) -> int | None:
         with lock:
@@ -46,94 +50,86 @@ def _queue(request: Request, run: int, progress: _Progress, lock: Any) -> NextEp
     return next_episode
 
 
-class GymRollout(Rollout):
-    """`make` holds further arguments for the environment."""
+class Workers:
+    """They start when a batch is first worth sharing, and this process plays beside them."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        env: EnvFacts,
-        settings: Settings,
-        cores: Cores,
-        greedy: bool,
-        **make: Any,
-    ) -> None:
-        super().__init__(policy, env, greedy)
-        self._settings, self._cores = settings, cores
-        self.player = GymPlayer(settings, env, self.sampler, **make)
-        self._workers: list[Child] = []
-        self._progress: Any = None  # shared with them
-        self._most_players = cores.count if cores.start_method else 1
-        self._seconds_of_play = _WORTH_SHARING_SECONDS * self._most_players
+    def __init__(self, runs: list[Settings], player: GymPlayer, cores: Cores) -> None:
+        self._runs, self._player, self._cores = runs, player, cores
+        self._children: list[Child] = []
+        self._progress: Any = None
+        self._most = cores.count - 1 if cores.start_method else 0
+        self._seconds_of_play = _WORTH_SHARING_SECONDS * self._most
 
-    def play(self, request: Request) -> Batch:
-        state, parts, counts = self.policy.state(), [], np.zeros_like(request.sizes)
-        for run in request.sizes.nonzero()[0].tolist():
-            own = {name: rows[run : run + 1] for name, rows in state.items()}
-            parts.append(self._play_run(request, run, own))
-            counts[run] = len(parts[-1].lengths)
-        return join(parts, counts)
-
-    def _play_run(self, request: Request, run: int, policy: State) -> Batch:
+    def play(self, instance: Instance, request: Request, run: int, policy: State) -> Batch:
         size, worth = int(request.sizes[run]), int(self._seconds_of_play / _WORTH_SHARING_SECONDS)
-        workers = self._start_workers(min(self._most_players - 1, size - 1, worth))
-        progress, lock = _Progress(), contextlib.nullcontext()
-        if workers:
-            progress, lock = self._progress.get_obj(), self._progress.get_lock()
-            progress.episodes_started = progress.steps_finished = 0
-        for worker in workers:
-            worker.pipe.send((request, run, policy))
+        children = self._start(min(self._most, size - 1, worth))
+        if children:
+            self._progress.episodes_started = self._progress.steps_finished = 0
+        queue = episode_queue(request, run, self._progress if children else None)
         began = time.perf_counter()
-        indices, batch = self.player.play(
-            request, run, policy, _queue(request, run, progress, lock)
-        )
-        parts = [batch]
-        for worker in workers:
-            theirs, part = _reply(worker)
-            indices, parts = indices + theirs, [*parts, part]
-        self._seconds_of_play = (time.perf_counter() - began) * len(parts)
-        if not workers:
-            return batch
-        batch, order = join(parts, np.array([len(indices)])), np.argsort(indices)
+        try:
+            for child in children:
+                child.pipe.send((request, run, policy))
+            replies = [
+                self._player.play(instance, request, run, policy, queue),
+                *map(_reply, children),
+            ]
+        except BaseException:  # the others may be stuck in an episode
+            while self._children:
+                self._children.pop().kill()
+            raise
+        self._seconds_of_play = (time.perf_counter() - began) * len(replies)
+        if not children:
+            return replies[0][1]
+        order = np.argsort([index for indices, _ in replies for index in indices])
+        batch = join([part for _, part in replies], np.array([len(order)]))
         if request.by_steps:
             return just_enough(batch, order, np.array([size]))
         return batch.select(order, batch.counts)
 
-    def _start_workers(self, count: int) -> list[Child]:
-        while len(self._workers) < count:
+    def _start(self, count: int) -> list[Child]:
+        while len(self._children) < count:
             self._progress = self._progress or self._cores.context.Value(_Progress)
-            arguments = self._settings, self.sampler, self._progress
-            self._workers.append(Child(self._cores, _serve, *arguments))
-        return self._workers[:count]
+            arguments = self._runs, self._player.sampler, self._progress
+            self._children.append(Child(self._cores, _serve, *arguments))
+        return self._children[:count]
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.dismiss()
-        self.player.close()
+        for child in self._children:
+            child.dismiss()
 
 
-def _reply(worker: Child) -> tuple[list[int], Batch]:
-    try:
-        reply = worker.pipe.recv()
-    except (EOFError, ConnectionResetError):
-        raise RuntimeError("A process that was stepping the environment died.") from None
+def _reply(child: Child) -> tuple[list[int], Batch]:
+    # A dead worker's own children can keep its pipe open, so waiting for its end is not enough.
+    while not child.pipe.poll(0.2) and child.process.is_alive():
+        pass
+    reply: Any = UsageError("A process that was stepping the environment died.")
+    with contextlib.suppress(EOFError, ConnectionResetError):
+        reply = child.pipe.recv() if child.pipe.poll() else reply
     if isinstance(reply, Exception):
         raise reply
     return reply
 
 
-def _serve(pipe: Connection, settings: Settings, sampler: Sampler, progress: Any) -> None:
-    with repeatable_numerics(settings.uses_torch):
-        player = GymPlayer(settings, inspect_env(settings.env), sampler)
+def _serve(pipe: Connection, runs: list[Settings], sampler: Sampler, progress: Any) -> None:
+    env = inspect_env(runs[0].env)
+    with (
+        repeatable_numerics(runs[0].uses_torch),
+        notices_to(lambda _: None),  # its parent says the same
+        contextlib.ExitStack() as stack,
+    ):
+        player = GymPlayer(runs[0], env, sampler)
+        instance_of = functools.cache(
+            lambda run: stack.enter_context(contextlib.closing(Instance(runs[run], env)))
+        )
         for request, run, policy in iter(pipe.recv, None):
-            queue = _queue(request, run, progress.get_obj(), progress.get_lock())
             reply: Any
             try:
-                reply = player.play(request, run, policy, queue)
+                queue = episode_queue(request, run, progress)
+                reply = player.play(instance_of(run), request, run, policy, queue)
             except UsageError as error:
                 reply = error
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 reply = RuntimeError(f"{type(error).__name__}: {error}")
                 reply.add_note(f"Raised in a worker process:\n{traceback.format_exc()}")
             pipe.send(reply)
-        player.close()

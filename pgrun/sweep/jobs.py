@@ -58,6 +58,11 @@ def runs_of(jobs: Sequence[Job], root: Path, envs: EnvCatalogue, alone: bool) ->
     for job in jobs:
         settings = _completed(job.settings, envs(job.settings))
         check(settings, envs(settings))
+        if envs(settings).normalises_observations:  # saved runs that have it still open
+            raise UsageError(
+                "The wrapper NormalizeObservation keeps statistics that no saved policy would have. "
+                "Remove it, and set normalize_observations=true."
+            )
         for seed in range(settings.seed, settings.seed + settings.num_seeds):
             path = root if alone and count == 1 else root / job.name / f"seed_{seed}"
             if path in runs:

@@ -56,7 +56,7 @@ def _trains_alone(settings: Settings, device: str) -> bool:
 
 def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
     shared = runs[0].settings
-    if _trains_alone(shared, device):
+    if _trains_alone(shared, device) or not env.is_stateless:
         return 1
     each = max(_bytes_per_run(run.settings, env, device) for run in runs)
     if device != "cpu":
@@ -71,7 +71,7 @@ def _bytes_per_run(settings: Settings, env: EnvFacts, device: str) -> int:
     width = env.values_per_step
     if device != "cpu":  # where autograd keeps every hidden value
         width += sum(settings.net.hidden) + sum(settings.critic.hidden) * settings.has_critic
-    values = width * batch_steps(settings, min(env.max_episode_steps, 10_000))
+    values = width * batch_steps(settings, min(env.max_episode_steps or env.likely_length, 10_000))
     # Copies of the parameters: optimiser, gradient and kept policies. Of the batch: log and sorting.
     return 4 * (20 * parameter_count(settings, env) + 6 * values)
 

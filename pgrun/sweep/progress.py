@@ -16,6 +16,7 @@ from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
 from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece
+from pgrun.system.processes import usable_cores
 from pgrun.text import say, shown_path, spelled
 from pgrun.training.loop import Progress
 
@@ -40,6 +41,7 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
             "compiled": compiled,
             "wrappers": [wrapper.target for wrapper in env.wrappers] or None,
             "action_mask": env.action_mask or None,
+            "stateless": env.stateless,
         },
         "Network": {"_target_": net.target}
         if net.target
@@ -82,6 +84,16 @@ def banner(runs: Sequence[Run], envs: EnvCatalogue) -> str:
             if (any(values) if title == "Extras" else _listed(values))
         ]
         lines.append(f"{title:<12} {' '.join(parts) or 'none'}")
+    shares_episodes = (runs[0].settings.episodes_per_update or 2) > 1
+    is_undeclared = (
+        runs[0].settings.env.stateless is None and not envs(runs[0].settings).is_stateless
+    )
+    cores = usable_cores(runs[0].settings.cores, fresh_process=True).count
+    if len(runs) == 1 < cores and shares_episodes and is_undeclared:
+        lines.append(
+            f"Cores        1 of {cores}. If an episode depends only on its seed and actions, "
+            "env.stateless=true uses them all."
+        )
     return "\n".join(lines)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import wait
@@ -22,6 +23,9 @@ from pgrun.system.signals import StopRequest
 from pgrun.system.startup import imports_are_done
 from pgrun.text import say
 from pgrun.training.loop import Progress
+
+# After a stop, workers that have all been silent this long are killed.
+_STUCK_SECONDS = 60
 
 
 def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores) -> None:
@@ -74,8 +78,9 @@ class _Scheduler:
     def _run_in_children(self) -> None:
         idle: list[Child] = []
         busy: dict[Child, Piece] = {}
+        heard = time.monotonic()
         try:
-            while busy or self._has_work():
+            while (busy or self._has_work()) and time.monotonic() - heard < _STUCK_SECONDS:
                 while len(busy) < self._cores.count and self._has_work():
                     share = max(self._cores.count // (len(busy) + len(self._waiting)), 1)
                     child = idle.pop() if idle else Child(self._cores, serve, self._stop)
@@ -83,6 +88,7 @@ class _Scheduler:
                     child.pipe.send((busy[child], dataclasses.replace(self._cores, count=share)))
                 # With a timeout, since a dead child's own children can keep its pipe open.
                 ready = wait([child.pipe for child in busy], timeout=1)
+                heard = heard if self._stop.value and not ready else time.monotonic()
                 for child in [c for c in busy if c.pipe in ready or not c.process.is_alive()]:
                     message = self._read(child)
                     self._receive(busy[child], message)
@@ -109,6 +115,8 @@ class _Scheduler:
     def _receive(self, piece: Piece, message: Message) -> None:
         if isinstance(message, Progress):
             self._display.update(piece, message)
+        elif isinstance(message, str):
+            self._display.say_once(message)
         elif isinstance(message, Compiling):
             self._display.note_compiling()
         elif message.error and message.stops_everything:

@@ -14,6 +14,7 @@ from pgrun.errors import UsageError
 from pgrun.kernels.link import on_first_compile
 from pgrun.store.files import StorageError
 from pgrun.sweep.planning import Piece
+from pgrun.system.notices import notices_to
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import Cores
 from pgrun.training.loop import Loop, Progress
@@ -31,18 +32,24 @@ class Ended:
     stops_everything: bool = False  # no run is at fault, and none could go on
 
 
-Message = Progress | Compiling | Ended
+Message = Progress | Compiling | Ended | str  # which is a notice
 
 
 def train_piece(piece: Piece, cores: Cores, stop: Any, send: Callable[[Message], None]) -> Ended:
     uses_torch = piece.device != "cpu" or piece.runs[0].settings.uses_torch
     try:
-        with repeatable_numerics(uses_torch), on_first_compile(lambda: send(Compiling())):
+        with (
+            repeatable_numerics(uses_torch),
+            notices_to(send),
+            on_first_compile(lambda: send(Compiling())),
+        ):
             population = Population([run.settings for run in piece.runs], piece.device, cores)
             with contextlib.closing(population):
                 Loop(piece.runs, population, stop, send).train()
     except UsageError as error:
         return Ended(str(error), stops_everything=isinstance(error, StorageError))
+    except SystemExit as error:
+        return Ended(f"Your code called sys.exit({error.code!r}).", traceback.format_exc())
     except Exception as error:
         headline = f"{type(error).__name__}: {error}".partition("\n")[0]
         if uses_torch and isinstance(error, sys.modules["torch"].AcceleratorError):

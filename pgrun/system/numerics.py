@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pgrun.kernels.randomness import derived_seed
+from pgrun.system.generators import globals_preserved
 
 
 @contextlib.contextmanager
@@ -23,14 +23,5 @@ def repeatable_numerics(uses_torch: bool = False) -> Iterator[None]:
             torch.set_num_threads(1)
             torch.set_default_dtype(torch.float32)
             stack.enter_context(torch.enable_grad())
-        yield
-
-
-@contextlib.contextmanager
-def seeded_torch(seed: int, purpose: int, index: int = 0) -> Iterator[None]:
-    """Give torch's global generator a derived seed for the block, then put it back."""
-    import torch
-
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derived_seed(seed, purpose, index))
+        stack.enter_context(globals_preserved())
         yield

@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import threading
+import time
 from multiprocessing.sharedctypes import RawValue
 from typing import Any, Self
 
@@ -41,3 +42,47 @@ class StopRequest:
         if error_type is None:
             for number in dict.fromkeys(self._received):
                 signal.raise_signal(number)
+
+
+class Abandoned(BaseException):
+    """Raised inside an environment that keeps a requested stop waiting."""
+
+
+class Watchdog:
+    """Interrupts the main thread once `stop.value` has been set for `patience` seconds.
+
+    Set `patience` only around work that can be thrown away, and to None otherwise.
+    """
+
+    def __init__(self, stop: Any) -> None:
+        self.patience: float | None = None
+        self._stop, self._closed = stop, threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def start(self) -> None:
+        if hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(signal.SIGALRM, self._interrupt)
+            self._is_calling = False
+            self._thread.start()
+
+    def _watch(self) -> None:
+        calm = time.monotonic()
+        while not self._closed.wait(0.25):
+            if not self._stop.value:
+                calm = time.monotonic()
+            elif time.monotonic() - calm > (self.patience or float("inf")):
+                self._is_calling = True
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+
+    def _interrupt(self, number: int, frame: Any) -> None:
+        if self._is_calling and self.patience:
+            self.patience = None
+            raise Abandoned
+        if not self._is_calling and callable(self._previous):  # the caller's own alarm
+            self._previous(number, frame)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._closed.set()
+            self._thread.join()
+            signal.signal(signal.SIGALRM, self._previous or signal.SIG_DFL)

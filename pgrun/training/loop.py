@@ -10,12 +10,15 @@ from pgrun.kernels.link import working_clock
 from pgrun.rollout.faults import find_faults
 from pgrun.store.checkpoint import merge_rows, read_checkpoint
 from pgrun.store.run import Run
+from pgrun.system.signals import Abandoned, Watchdog
 from pgrun.training.population import Population
 from pgrun.training.recorder import Recorder
 from pgrun.updates.optimisers import norms
 
 _FLUSH_SECONDS, _PROGRESS_SECONDS = 2.0, 0.1
 _EVALUATION = "eval/return"
+# Seconds that a stop waits for episodes. A resume plays a batch again, but not an evaluation.
+_BATCH_PATIENCE, _EVALUATION_PATIENCE = 2.0, 20.0
 
 
 class Progress(NamedTuple):
@@ -40,21 +43,28 @@ class Loop:
         saved = [read_checkpoint(run.path) if run.has_checkpoint else None for run in runs]
         if any(saved):
             population.load_state(merge_rows(population.state(), runs, saved))
+        population.rollout.accept_batch()
         self._population, self._recorder = population, Recorder(runs, population, saved)
-        self._stop, self._report = stop, report
+        self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
         self._saved_at, self._reported_at = working_clock(), -np.inf
         # A flush opens every run's files, so a huge population does it less often.
         self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
 
     def train(self) -> None:
-        while self._continues():
-            self._update()
+        if not self._population.env.dynamics:  # kernels cannot be interrupted
+            self._watchdog.start()
+        with contextlib.closing(self._watchdog):
+            while self._continues():
+                with contextlib.suppress(Abandoned):  # the next round saves and stops
+                    self._update()
 
     def _update(self) -> None:
-        population, recorder = self._population, self._recorder
+        population, recorder, watchdog = self._population, self._recorder, self._watchdog
         policy, estimator, counters = population.policy, population.estimator, population.counters
         with self._saving_on_error():  # the policy and the counters are still as they were
+            watchdog.patience = _BATCH_PATIENCE
             raw = population.collect()
+            watchdog.patience = None
             batch = policy.as_seen(raw)
             estimate = estimator.estimate(batch)
             objective = estimator.objective(policy, batch, estimate.weights)
@@ -66,6 +76,7 @@ class Loop:
 
         rates, evaluates = population.learning_rates(), population.settings.eval_every
         counters.add(batch)
+        population.rollout.accept_batch()
         recorder.snapshots.consider_best(batch)
         others = {f"train/{name}": values for name, values in fit.items()}
         if evaluates:
@@ -76,7 +87,9 @@ class Loop:
         policy.normaliser.update(raw.observations, objective.layout)
         if evaluates:
             with self._saving_on_error():
+                watchdog.patience = _EVALUATION_PATIENCE
                 recorder.metrics.set_latest(_EVALUATION, population.evaluate_where_due(batch))
+                watchdog.patience = None
 
     def _continues(self) -> bool:
         """Between updates: end the runs that are done, and write whatever is due."""
@@ -112,7 +125,8 @@ class Loop:
     def _saving_on_error(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except (Exception, SystemExit):
+            self._watchdog.patience = None
             self._save(np.flatnonzero(self._population.active), "running")
             self._recorder.flush()
             raise

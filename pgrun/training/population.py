@@ -31,7 +31,7 @@ class Population(Composite):
         self.env = env = inspect_env(shared.env)
         self.backend = backend = Backend(shared, device, cores.count)
         self.policy = Policy(runs, env.observation_shape, env.actions, backend)
-        self.rollout = make_rollout(shared, self.policy, env, cores)
+        self.rollout = make_rollout(runs, self.policy, env, cores)
         self.estimator = Estimator(
             Context(runs, env.observation_size, env.max_episode_steps, backend)
         )
@@ -44,6 +44,7 @@ class Population(Composite):
             "policy": self.policy,
             "optimiser": self.optimiser,
             "estimator": self.estimator,
+            "environment": self.rollout,
             "tally": self.counters,
         }
         self._seeds = np.array([run.seed for run in runs])

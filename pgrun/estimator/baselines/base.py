@@ -17,7 +17,7 @@ Metrics = dict[str, np.ndarray]  # each [runs]
 class Context(NamedTuple):
     runs: Sequence[Settings]
     observation_size: int
-    episode_limit: int
+    episode_limit: int | None
     backend: Backend
 
 

@@ -1,5 +1,6 @@
 """A learned value function: the critic."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -40,11 +41,11 @@ def _in_reward_units(outputs: PerStep, shift: PerRun, scale: PerRun, out: PerSte
 
 @each_run
 def _with_time(observations: PerStep, t: PerStep, limit: int, inputs: PerStep) -> None:
-    """The time goes from −1 to 1 over the longest episode."""
+    """The time goes from −1 to 1 over the longest episode. With a `limit` of 0, it is logarithmic."""
     for step in range(len(t)):
         for column in range(observations.shape[1]):
             inputs[step, column] = observations[step, column]
-        inputs[step, -1] = t[step] / (limit / 2) - 1
+        inputs[step, -1] = (t[step] / (limit / 2) if limit else math.log1p(t[step]) / 4) - 1
 
 
 class Value(Baseline):
@@ -76,7 +77,7 @@ class Value(Baseline):
     def _inputs_and_outputs(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """`estimate` and `fit` both need these."""
         if not (self._latest and self._latest[0] is batch):
-            inputs, limit = batch.observations, self.context.episode_limit
+            inputs, limit = batch.observations, self.context.episode_limit or 0
             if self._sees_time:
                 room = np.empty((len(inputs), inputs.shape[1] + 1), np.float32)
                 inputs = _with_time(batch.layout, inputs, batch.t, limit, room)

@@ -1,0 +1,147 @@
+"""One open Gymnasium environment: seeding it, and reading its masks, score and state."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pgrun.config.schema import Settings
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.making import Env, layers, make_env
+from pgrun.envs.masks import METHOD, flat_mask, mask_in
+from pgrun.envs.observations import as_number
+from pgrun.errors import UsageError
+from pgrun.system.generators import seed_globals
+from pgrun.system.notices import notify
+from pgrun.system.packing import UnsavableError, pack, unpack
+
+OLD_GYM = (
+    "reset(seed=None, options=None) must return (observation, info), "
+    "and step must return (observation, reward, terminated, truncated, info)."
+)
+
+
+class _Score(gym.Wrapper[Any, Any, Any, Any]):
+    """Adds up rewards as RecordEpisodeStatistics does, but leaves `info` alone."""
+
+    def reset(self, **options: Any) -> Any:
+        self.episode_returns = 0.0
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.episode_returns += as_number(result[1])
+        return result
+
+
+class Instance:
+    """`make` holds further arguments for the environment."""
+
+    def __init__(self, settings: Settings, facts: EnvFacts, **make: Any) -> None:
+        self.env, self._facts = make_env(settings.env, settings.seed, **make), facts
+        self._layers = list(layers(self.env))
+        self._score = self._find_score()
+        self._masks = (
+            self.env.get_wrapper_attr(METHOD) if self.env.has_wrapper_attr(METHOD) else None
+        )
+        self._looked_for_mask = facts.has_mask or not facts.actions.logits
+        # Users' code also draws from its spaces, or from an `np_random` that its reset never seeds.
+        core = self.env.unwrapped
+        generators = [] if facts.is_gymnasiums else [*_generators(core)]
+        self._bits = [g.bit_generator for g in generators if isinstance(g, np.random.Generator)]
+
+    def _find_score(self) -> Any:
+        """The wrapper that knows the game's own return, if others may change the rewards."""
+        for layer in self._layers:
+            if isinstance(layer, gym.wrappers.RecordEpisodeStatistics):
+                return layer
+        for layer in reversed(self._layers):
+            if isinstance(layer, gym.RewardWrapper | gym.wrappers.NormalizeReward):
+                layer.env = _Score(layer.env)
+                return layer.env
+        return None
+
+    def reset(self, key: int) -> tuple[Any, Any]:
+        if not self._facts.is_gymnasiums:
+            seed_globals(key)
+        for stream, bits in enumerate(self._bits):
+            if isinstance(bits, np.random.PCG64):
+                bits.state = {
+                    "bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0,
+                    "state": {"state": key << 64 | key, "inc": (key << 32 | stream) * 2**31 + 1},
+                }  # fmt: skip
+        try:
+            # 31 bits, since many environments hand their seed on to libraries that take no more.
+            result = self.env.reset(seed=key >> 33)
+        except TypeError as error:
+            if "keyword argument 'seed'" in str(error) or "keyword argument 'options'" in str(
+                error
+            ):
+                raise UsageError(f"The environment is written for the old gym: {OLD_GYM}") from None
+            raise
+        if not (
+            isinstance(result, tuple | list)
+            and len(result) == 2
+            and isinstance(result[1], dict | None)
+        ):
+            raise UsageError(f"The environment's reset returned no info: {OLD_GYM}")
+        if not self._looked_for_mask and (self._masks or mask_in(*result) is not None):
+            notify(
+                "The environment offers an action mask that is not in use. Add env.action_mask=true."
+            )
+        self._looked_for_mask = True
+        return result
+
+    def mask(self, observation: Any, info: Any) -> np.ndarray:
+        mask = mask_in(info, observation)
+        if mask is None and not self._masks:
+            raise UsageError(
+                "env.action_mask=true, but the environment has no action_mask in its info or "
+                "observation, and no action_masks() method."
+            )
+        flags = flat_mask(self._facts.action_space, self._masks() if mask is None else mask)  # type: ignore[misc]
+        self._facts.actions.check_mask(flags)
+        return flags
+
+    def episode_return(self, rewards: list[float]) -> float:
+        return as_number(self._score.episode_returns) if self._score else sum(rewards)
+
+    def _saving_layers(self) -> dict[int, Any]:
+        """By depth above the environment itself, which is 0."""
+        methods = ("state_dict", "load_state_dict")
+        return {
+            depth: layer
+            for depth, layer in enumerate(reversed(self._layers))
+            if all(hasattr(type(layer), method) for method in methods)
+        }
+
+    def state(self) -> np.ndarray | None:
+        if not (saving := self._saving_layers()):
+            return None
+        try:
+            return pack({depth: layer.state_dict() for depth, layer in saving.items()})
+        except UnsavableError as error:
+            raise UsageError(
+                f"The environment's state_dict holds {error}, which a checkpoint cannot. "
+                "Use numbers, text, arrays, tensors, lists and dicts."
+            ) from None
+
+    def load_state(self, packed: np.ndarray, only_wrappers: bool = False) -> None:
+        saved = unpack(packed)
+        for depth, layer in self._saving_layers().items():
+            if depth in saved and (depth or not only_wrappers):
+                layer.load_state_dict(saved[depth])
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _generators(core: Env) -> Iterator[Any]:
+    yield core.np_random
+    unvisited = [getattr(core, name, None) for name in ("action_space", "observation_space")]
+    for space in unvisited:
+        if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+            unvisited += space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
+        elif isinstance(space, gym.Space):
+            yield space.np_random

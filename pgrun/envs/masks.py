@@ -1,0 +1,41 @@
+"""Action masks, wherever an environment offers them, as one flag for each logit."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from pgrun.envs.action_spaces import ActionAdapter, Space
+from pgrun.envs.observations import as_array
+from pgrun.errors import UsageError
+
+KEY, METHOD = "action_mask", "action_masks"
+
+
+def mask_in(*holders: Any) -> Any:
+    """From the first of these infos or observations that has one, else None."""
+    for holder in holders:
+        if isinstance(holder, Mapping) and KEY in holder:
+            return holder[KEY]
+    return None
+
+
+def flat_mask(space: Space, mask: Any) -> np.ndarray:
+    """A mask has the space's own structure, as for `Space.sample`, or lists every flag in order."""
+    if mask is None or isinstance(space, spaces.Box):
+        return np.ones(ActionAdapter(space).actions.logits, bool)
+    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+        if unknown := mask.keys() - space.keys():
+            raise UsageError(
+                f"The action mask has a part {unknown.pop()!r}, but the action space has only "
+                f"{', '.join(map(repr, space))}."
+            )
+        return np.concatenate([flat_mask(part, mask.get(key)) for key, part in space.items()])
+    parts = list(mask.values()) if isinstance(mask, Mapping) else mask
+    if not isinstance(parts, tuple | list) or all(map(np.isscalar, parts)):
+        return as_array(parts).ravel() != 0
+    if isinstance(space, spaces.Tuple | spaces.Dict) and len(parts) == len(space):
+        subspaces = space.values() if isinstance(space, spaces.Dict) else space.spaces
+        return np.concatenate([*map(flat_mask, subspaces, parts)])
+    return np.concatenate([flat_mask(Space(), part) for part in parts if part is not None])

@@ -1,0 +1,89 @@
+"""Plain Python values, arrays and tensors as bytes, without pickle: reading them runs no code."""
+
+import collections
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+_COLLECTIONS: dict[str, Callable[[Any], Any]] = {
+    "list": list, "tuple": tuple, "set": set, "frozenset": frozenset,
+}  # fmt: skip
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+class UnsavableError(TypeError):
+    pass
+
+
+def pack(value: Any) -> np.ndarray:
+    return np.frombuffer(msgspec.msgpack.encode(_tagged(value)), np.uint8)
+
+
+def unpack(packed: np.ndarray) -> Any:
+    return _untagged(msgspec.msgpack.decode(packed.tobytes()))
+
+
+def _tagged(value: Any) -> Any:
+    """What MessagePack would not give back as it was becomes a list: its kind, then its parts."""
+    torch = sys.modules.get("torch")
+    if value is None or type(value) in (bool, float, str, bytes):
+        return value
+    if type(value) is int:
+        return value if abs(value) < 2**63 else ["int", hex(value)]
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return [kind, value.dtype.str, value.shape, value.tobytes()]
+    if torch and isinstance(value, torch.Tensor):
+        raw = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+        return ["tensor", str(value.dtype).removeprefix("torch."), tuple(value.shape), raw]
+    if isinstance(value, dict):
+        return ["dict", [[_tagged(key), _tagged(item)] for key, item in value.items()]]
+    if type(value) in _COLLECTIONS.values():
+        return [type(value).__name__, [*map(_tagged, value)]]
+    if isinstance(value, collections.deque):
+        return ["deque", [*map(_tagged, value)], value.maxlen]
+    if isinstance(value, np.random.Generator):
+        return ["Generator", _tagged(value.bit_generator.state)]
+    if isinstance(value, np.random.RandomState):
+        return ["RandomState", _tagged(value.get_state())]
+    if type(value) is random.Random:
+        return ["Random", _tagged(value.getstate())]
+    raise UnsavableError(f"a {type(value).__name__}")
+
+
+def _untagged(value: Any) -> Any:
+    match value:
+        case ["int", digits]:
+            return int(digits, 16)
+        case ["array" | "scalar" as kind, dtype, shape, raw]:
+            array = np.frombuffer(raw, dtype).reshape(shape).copy()
+            return array if kind == "array" else array[()]
+        case ["tensor", dtype, shape, raw]:
+            import torch
+
+            data = torch.from_numpy(np.frombuffer(raw, np.uint8).copy())
+            kind = vars(torch)[dtype]
+            return data.view(kind).reshape(shape) if raw else torch.empty(shape, dtype=kind)
+        case ["dict", items]:
+            return {_untagged(key): _untagged(item) for key, item in items}
+        case ["deque", items, maxlen]:
+            return collections.deque(map(_untagged, items), maxlen)
+        case ["Generator", tagged] if (state := _untagged(tagged))[
+            "bit_generator"
+        ] in _BIT_GENERATORS:
+            bits = getattr(np.random, state["bit_generator"])()
+            bits.state = state
+            return np.random.Generator(bits)
+        case ["RandomState", tagged]:
+            (legacy := np.random.RandomState()).set_state(_untagged(tagged))
+            return legacy
+        case ["Random", tagged]:
+            (generator := random.Random()).setstate(_untagged(tagged))
+            return generator
+        case [kind, items]:
+            return _COLLECTIONS[kind](map(_untagged, items))
+    return value
