@@ -77,9 +77,10 @@ def test_a_failure_after_an_interruption_still_goes_back(train, command, monkeyp
     assert contents("run") == before
 
 
-def test_after_a_full_disk_the_advice_repeats_the_budget(train, refusal, monkeypatch):
+def test_after_a_full_disk_the_advice_repeats_the_budget(train, command, monkeypatch):
     train(f"{COUNTER} updates=2 num_seeds=2 output_dir=run")
     before = contents("run/seed_1")
     fail_after(monkeypatch, 0, StorageError)
-    assert refusal(RESUME).endswith("pgrun resume run updates=6")
+    status, _, errors = command(RESUME)
+    assert status == 2 and errors.endswith("pgrun resume run updates=6\n")
     assert contents("run/seed_1") == before

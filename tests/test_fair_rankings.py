@@ -189,8 +189,6 @@ def test_a_closed_pipe_loses_no_file(seeds, files, train, monkeypatch):
     def closed(*_, **__):
         raise BrokenPipeError
 
-    for module in ("cli.outcome", "analysis.report.command"):
-        monkeypatch.setattr(f"pgrun.{module}.print", closed, raising=False)
-    with pytest.raises(BrokenPipeError):
-        train(f"episodes=8 num_seeds={seeds} plot=true cores=1 output_dir=runs")
+    monkeypatch.setattr("pgrun.text.print", closed, raising=False)
+    train(f"episodes=8 num_seeds={seeds} plot=true cores=1 output_dir=runs")
     assert all(Path("runs", name).exists() for name in files)

@@ -59,7 +59,7 @@ def assert_close_runs(first, second):
     [
         *(f"baseline={name} returns=discounted_to_go critic.lr=1e-3" for name in BASELINES),
         "returns=total optimizer=sgd clip_grad_norm=1 entropy_bonus=0.1 eval_every=8",
-        "env=pendulum env.max_episode_steps=20 baseline=value critic.gae_lambda=0.9 critic.bootstrap=true normalize_observations=true normalize_advantages=true steps_per_update=70",
+        "env=pendulum env.max_episode_steps=20 baseline=value critic.lr=1e-3 critic.gae_lambda=0.9 critic.bootstrap=true normalize_observations=true normalize_advantages=true steps_per_update=70",
         "env=gym env.id=Taxi-v4 env.action_mask=true env.max_episode_steps=9 optimizer=sgd",
         "update=per_step episodes_per_update=1",
         "update=per_step episodes_per_update=1 baseline=value critic.gradient_steps=2 critic.lr=1e-3",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, board_scalars, python, summary, wait_until
+from helpers import ROOT, board_scalars, python, start, summary, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
@@ -154,3 +154,21 @@ def test_an_endless_episode_fails_before_memory_does(train, monkeypatch, compile
     monkeypatch.setattr("pgrun.rollout.batch.MAX_BATCH_VALUES", 100_000)
     (run,) = train(f"env=pendulum env.max_episode_steps=1e9 env.compiled={compiled} cores=1")
     assert run.status == "failed" and "env.max_episode_steps" in run.error
+
+
+def test_the_critic_is_measured_against_the_monte_carlo_return(train):
+    """With a critic that starts at 0 and hardly moves, each λ has the same policy and the same V."""
+    line = "experiment=plain baseline=value lr=1e-30 critic.lr=1e-30 critic.normalize_returns=true updates=2"
+    logs = [
+        read_table(train(f"{line} critic.gae_lambda={x}")[0].directory / "updates.csv")
+        for x in (0, 1)
+    ]
+    # After one batch V is its targets' mean, which at λ=0 is the reward of 1: a poor guess at G.
+    assert logs[0]["train/baseline_fit"][1] < 0.2 < 0.5 < logs[1]["train/baseline_fit"][1]
+    assert logs[1]["train/critic_loss"][0] == pytest.approx(0.5), "of standardised targets"
+
+
+def test_a_pipe_that_closes_at_once_loses_no_file():
+    process = start("num_seeds=2 episodes=16 plot=false output_dir=run")
+    process.stdout.close()
+    assert process.wait() == 0 and Path("run/results.csv").exists()

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import csv_rows, python
+from helpers import csv_rows, population_for, python, set_parameters
 
 import pgrun
 from pgrun.analysis.variance import noise_of
 from pgrun.store.checkpoint import read_checkpoint
+from pgrun.training.snapshots import Snapshots
 
 
 def evaluation(folder):
@@ -54,6 +55,40 @@ def test_the_best_policy_survives_a_collapse(train, command):
         command(f"eval --episodes 20 --checkpoint {which}", collapsed)
         scores.append(evaluation(collapsed)["mean_return"])
     assert scores[0] > 2 * scores[1]
+
+
+def test_the_best_policy_earned_the_peak():
+    """The mean of 100 rises for as long as a collapsed policy beats the episodes that drop out."""
+    population = population_for("experiment=plain episodes_per_update=10")
+    snapshots, batch = (
+        Snapshots(population.policy, population.counters, [None]),
+        population.collect(),
+    )
+    for value in [10] * 10 + [200] * 5 + [15] * 10:
+        played = batch._replace(episode_returns=np.full(10, float(value)))
+        set_parameters(population, value)
+        population.counters.add(played)
+        snapshots.consider_best(played)
+    ((kept, peak),) = snapshots.of(np.array([0]))
+    assert set(kept["best"].tensors["network/parameters"]) == {200} and peak == 107.5
+
+
+def test_a_bad_run_does_not_stop_a_sweeps_evaluation(train, command):
+    train("episodes=8 num_seeds=3 output_dir=sweep")
+    Path("sweep/seed_1/checkpoint.safetensors").write_bytes(b"damaged")
+    status, output, _ = command("eval sweep --episodes 2")
+    assert status == 2 and output.count("not evaluated") == 1
+    assert [path.parent.name for path in sorted(Path().rglob("eval.json"))] == ["seed_0", "seed_2"]
+
+
+def test_eval_of_a_read_only_run_prints_its_result(train, command, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    train("episodes=8 output_dir=run")
+    monkeypatch.setattr("os.replace", refuse)  # root may write anywhere
+    status, output, errors = command("eval run --episodes 2")
+    assert status == 0 and "mean return" in output and "only printed" in errors
 
 
 @pytest.mark.parametrize("suffix", ["gif", "mp4"])

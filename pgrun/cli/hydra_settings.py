@@ -41,13 +41,17 @@ def given_settings(files: Sequence[ConfigFile], overrides: Iterable[Override]) -
         if _STANDARD_FILES.fullmatch(file.path):
             continue
         if file.package.partition(".")[0] == "hydra":
-            given |= flat_items({file.package: OmegaConf.to_container(file.content)})
+            given |= _leaves(file.package, OmegaConf.to_container(file.content))
         elif not file.package and "hydra" in file.content:
-            given |= flat_items({"hydra": unresolved(file.content, "hydra")})
+            given |= _leaves("hydra", unresolved(file.content, "hydra"))
     for override in overrides:
         if not override.is_sweep_override():
-            given |= flat_items({override.key_or_group: override.value()})
+            given |= _leaves(override.key_or_group, override.value())
     return {key.removeprefix("hydra."): v for key, v in given.items() if key.startswith("hydra.")}
+
+
+def _leaves(key: str, value: Any) -> dict[str, Any]:
+    return dict(flat_items(value, key)) if isinstance(value, dict) else {key: value}
 
 
 def _within(keys: Iterable[str], sections: Sequence[str]) -> list[str]:

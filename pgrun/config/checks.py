@@ -5,6 +5,7 @@ from itertools import pairwise
 from pgrun.config import schema
 from pgrun.config.imports import locate
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
+from pgrun.config.sources import source_digests
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 
@@ -28,6 +29,7 @@ def check(settings: Settings, env: EnvFacts) -> None:
     for plugin in (settings.net, settings.baseline, settings.loss):
         if plugin.target:
             locate(plugin)
+    source_digests(settings, env.modules)  # now, while the files are still what was imported
     if (count := parameter_count(settings, env)) > schema.MAX_PARAMETERS:
         raise UsageError(
             f"net.hidden and critic.hidden make {count:,} parameters, "

@@ -51,6 +51,7 @@ class EnvFacts:
     dynamics: Dynamics | None  # None where Gymnasium's own object must be stepped
     is_gymnasiums: bool  # wrappers and all, and known to depend only on its seed and actions
     is_stateless: bool  # known or said to be
+    modules: tuple[str, ...]  # that define it and its wrappers
     normalises_observations: bool  # in a wrapper that goes on learning
 
     @property
@@ -96,6 +97,10 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
             has_mask=settings.action_mask,
             dynamics=dynamics,
             is_gymnasiums=is_gymnasiums,
+            modules=(
+                *map(_module, layers(env)),
+                *([core.dynamics.step.__module__] if isinstance(core, DynamicsEnv) else []),
+            ),
             is_stateless=bool(
                 dynamics or (is_known if settings.stateless is None else settings.stateless)
             ),

@@ -18,6 +18,7 @@ class Estimate(NamedTuple):
     returns: np.ndarray  # G
     baseline: np.ndarray  # b
     weights: np.ndarray  # w
+    monte_carlo: np.ndarray  # G, had it not leaned on the critic
 
 
 class Estimator(Composite):
@@ -37,7 +38,9 @@ class Estimator(Composite):
         returns, baseline = self.baseline.estimate(batch, self._gamma)
         kind, normalize = self._settings.returns, self._settings.normalize_advantages
         weights = step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
-        return Estimate(returns, baseline, weights)
+        return Estimate(
+            returns, baseline, weights, self.baseline.monte_carlo(batch, self._gamma, returns)
+        )
 
     def objective(self, policy: Policy, batch: Batch, weights: np.ndarray) -> Objective:
         objective = surrogate(policy, batch, weights, self._entropy_bonus)

@@ -9,6 +9,7 @@ it reaches: an edit anywhere gives a new cache entry, and no two programs ever s
 import contextlib
 import functools
 import hashlib
+import pickle
 import random
 import sys
 import time
@@ -20,6 +21,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 from pgrun.errors import UsageError
@@ -112,8 +114,24 @@ def kernel(function: Function, **replace: Any) -> Function:
     # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
     with contextlib.suppress(RuntimeError):
         if not compiled.py_func.__qualname__.endswith(_UNCACHEABLE):
-            compiled.enable_caching()
+            compiled._cache = _ForgivingCache(compiled.py_func)
     return compiled
+
+
+class _ForgivingCache(FunctionCache):
+    """A full disk or a damaged file costs a compilation, not the run."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # a damaged pickle can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            super().save_overload(*arguments)
 
 
 def unchecked(compiled: Any, *examples: Any) -> Function:

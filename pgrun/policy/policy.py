@@ -8,6 +8,7 @@ import numpy as np
 from pgrun.config.imports import instantiate
 from pgrun.config.schema import Settings
 from pgrun.envs.actions import Actions
+from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout
 from pgrun.kernels.randomness import POLICY_WEIGHTS, derived_seed
 from pgrun.kernels.threads import Threads
@@ -18,6 +19,8 @@ from pgrun.policy.normaliser import Normaliser
 from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
 from pgrun.system.generators import globals_preserved, seed_plugin
+
+_CHECKED_STEPS = 64
 
 
 class Backend:
@@ -44,7 +47,8 @@ class Policy:
         backend: Backend,
     ) -> None:
         shared, size = runs[0], math.prod(observation_shape)
-        self.actions = actions
+        self.actions, self._users_class = actions, shared.net.target
+        self._tolerance = 1e-3 if backend.device == "cpu" else 1e-2  # a GPU may round to 10 bits
         self.normaliser = Normaliser(len(runs), size * shared.normalize_observations)
         self.network: Network
         if shared.net.target:
@@ -101,6 +105,18 @@ class Policy:
                 batch.final_observations, Layout.of_runs(batch.counts)
             ),
         )
+
+    def check_acted(self, batch: Batch) -> None:
+        """Refuse a user's network if learning would not score the distribution that acted."""
+        if not self._users_class:
+            return
+        seen, acted = batch.observations[:_CHECKED_STEPS], batch.outputs[:_CHECKED_STEPS]
+        scored = self.network.forward(seen, Layout.of_runs(np.array([len(seen)])))
+        if (gap := abs(scored - acted).max()) > self._tolerance * (1 + abs(acted).max()):
+            raise UsageError(
+                f"{self._users_class} gave other outputs for learning than when it acted, by {gap:.2g}. "
+                "Each output must depend only on its own observation: no memory, noise or batch statistics."
+            )
 
     def state(self) -> State:
         return self.network.state() | under("normaliser", self.normaliser.state())

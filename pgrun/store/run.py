@@ -41,6 +41,9 @@ class Summary(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
     error: str | None = None
     device: str | None = None
+    # Digests of the user's modules. One that changed before a resume lists them all, as in old>new.
+    sources: dict[str, str] = {}
+    source_changes: list[str] = []
     versions: dict[str, str] = msgspec.field(default_factory=_versions)
 
 

@@ -66,6 +66,7 @@ class Loop:
             raw = population.collect()
             watchdog.patience = None
             batch = policy.as_seen(raw)
+            policy.check_acted(batch)
             estimate = estimator.estimate(batch)
             objective = estimator.objective(policy, batch, estimate.weights)
             gradient = objective.gradient(batch.outputs)

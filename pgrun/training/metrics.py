@@ -68,7 +68,7 @@ class MetricsBuffer:
         """`others` is by full tag."""
         update = len(self._returns)
         _measure(
-            batch.layout, terms, estimate.returns, estimate.baseline, gradient_norms, rates,
+            batch.layout, terms, estimate.monte_carlo, estimate.baseline, gradient_norms, rates,
             self._counters, self._rows[update],
         )  # fmt: skip
         if others.keys() != self._others.keys():

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from pgrun.config.sources import source_digests
 from pgrun.kernels.link import working_clock
 from pgrun.store.checkpoint import Checkpoint, rows_of, write_checkpoint
 from pgrun.store.logs import RunLog
 from pgrun.store.run import Run, Summary
+from pgrun.system.notices import notify
 from pgrun.training.metrics import MetricsBuffer
 from pgrun.training.population import Population
 from pgrun.training.snapshots import Snapshots
@@ -23,6 +26,8 @@ class Recorder:
         self.snapshots = Snapshots(population.policy, population.counters, saved)
         self._logs = [RunLog(run, checkpoint) for run, checkpoint in zip(runs, saved, strict=True)]
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
+        digests = source_digests(population.settings, population.env.modules)
+        self._sources = [_sources_of(run, c, digests) for run, c in zip(runs, saved, strict=True)]
         self._last_updates = np.full(len(runs), np.inf)
         self._unwritten: list[tuple[int, Checkpoint | None, Summary]] = []
         self._began = self.flushed_at = working_clock()
@@ -41,6 +46,7 @@ class Recorder:
             seconds=self._earlier_seconds[row] + working_clock() - self._began,
             error=error,
             device=self._population.backend.device,
+            **self._sources[row],
         )
 
     def save(self, rows: np.ndarray, status: str, error: str | None = None) -> list[int]:
@@ -80,3 +86,20 @@ class Recorder:
             run.write_summary(summary)
         self._unwritten.clear()
         self.flushed_at = working_clock()
+
+
+def _sources_of(run: Run, checkpoint: Checkpoint | None, digests: dict[str, str]) -> dict[str, Any]:
+    """The summary's record of the code that trained this run, with any change since its checkpoint."""
+    if not (checkpoint and digests and checkpoint.counts[0]):
+        return {"sources": digests}
+    earlier = run.read_summary()
+    sources, changes = digests | earlier.sources, earlier.source_changes
+    for module, digest in digests.items():
+        if not sources[module].endswith(digest):
+            sources[module] += f">{digest}"
+            changes.append(f"{module} changed after episode {checkpoint.counts[0]}")
+            notify(
+                f"The code of {module} has changed since the checkpoint. "
+                "Training goes on with the new code, and summary.json records that."
+            )
+    return {"sources": sources, "source_changes": changes}

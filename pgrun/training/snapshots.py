@@ -27,9 +27,15 @@ def _keep_if_best(
 ) -> None:
     if counters.recent_return < best.score_to_beat:
         return
-    best.episodes, best.recent_return = counters.episodes - len(returns), counters.recent_return
     if counters.episodes >= RECENT_EPISODES:  # a lucky first few must not set the mark
         best.score_to_beat = counters.recent_return
+    total = 0.0
+    for episode_return in returns:
+        total += episode_return
+    # The mean of 100 goes on rising for a while after a collapse, as still worse episodes leave it.
+    if total / len(returns) < counters.recent_return - 1e-9 * abs(total):
+        return
+    best.episodes, best.recent_return = counters.episodes - len(returns), counters.recent_return
     for index in range(len(now.parameters)):
         kept.parameters[index] = now.parameters[index]
     for index in range(len(now.moments)):
@@ -66,7 +72,7 @@ class Snapshots:
             self._next_mark = _mark_after(self._counters.budget_used)
 
     def consider_best(self, batch: Batch) -> None:
-        """Call before the update: the best is the policy that played when the recent return peaked."""
+        """Call before the update: the best is the last policy that played up to a new high."""
         counters, returns = self._counters.table, batch.episode_returns
         _keep_if_best(batch.layout, returns, counters, self._best, self._now, self._then)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +13,7 @@ from pgrun.config.schema import BUDGETS, defining_values
 Values = dict[str, Any]
 
 # Returns cannot be compared across a difference in a key that starts with one of these.
-TASK_KEYS = ("env.max_episode_steps", "env.kwargs", "env.wrappers", "env.action_mask")
+TASK_KEYS = ("env.max_episode_steps", "env.kwargs", "env.wrappers", "env.action_mask", "code.")
 
 
 def experiment_values(history: History) -> Values:
@@ -86,8 +86,15 @@ def split_into_cohorts(histories: Sequence[History], unit: str | None) -> list[C
     Given a `unit`, budgets are measured in it, and a cohort takes in those that got as far.
     """
     experiments: dict[str, Experiment] = {}
+    versions = {item for history in histories for item in history.summary.sources.items()}
+    edited = [
+        module for module, count in Counter(name for name, _ in versions).items() if count > 1
+    ]
     for history in histories:
         values = experiment_values(history)
+        values |= {
+            f"code.{module}": history.summary.sources.get(module) for module in sorted(edited)
+        }
         experiments.setdefault(_identity(values.items()), Experiment(values)).add(history)
 
     members = defaultdict(list)

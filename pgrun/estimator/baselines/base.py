@@ -32,6 +32,10 @@ class Baseline(Composite):
         returns = reward_to_go(batch.layout, batch.rewards, gamma)
         return returns, self.predict(batch, returns)
 
+    def monte_carlo(self, batch: Batch, gamma: np.ndarray, returns: np.ndarray) -> np.ndarray:
+        """The returns that b should predict. They are `returns`, unless those lean on b itself."""
+        return returns
+
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         """b. To add no bias, b[i,t] must not depend on episode i's actions from t on."""
         return np.zeros(len(returns), np.float32)

@@ -34,6 +34,15 @@ def error_slopes(terms: ErrorTerms, step: int, outputs: np.ndarray, slopes: np.n
 
 
 @each_run
+def _loss(returns: PerStep, shift: PerRun, scale: PerRun, outputs: PerStep, loss: PerRun) -> None:
+    """The mean of ½ (standardised G − network)²."""
+    total = 0.0
+    for step in range(len(returns)):
+        total += 0.5 * ((returns[step] - shift[0]) * scale[0] - outputs[step, 0]) ** 2
+    loss[0] = total / len(returns)
+
+
+@each_run
 def _in_reward_units(outputs: PerStep, shift: PerRun, scale: PerRun, out: PerStep) -> None:
     for step in range(len(outputs)):
         out[step] = shift[0] + outputs[step, 0] / scale[0]
@@ -93,9 +102,15 @@ class Value(Baseline):
         if self._is_monte_carlo:
             returns = reward_to_go(layout, batch.rewards, gamma)
         else:
-            finals = self._final_values(batch)
+            self._latest_finals = finals = self._final_values(batch)
             returns = lambda_return(layout, batch.rewards, values, finals, gamma, self._gae_lambda)
         return returns, self._step_through(inputs, layout, returns) if self._is_per_step else values
+
+    def monte_carlo(self, batch: Batch, gamma: np.ndarray, returns: np.ndarray) -> np.ndarray:
+        if self._is_monte_carlo:
+            return returns
+        finals, ones = self._latest_finals, np.ones(len(gamma))
+        return lambda_return(batch.layout, batch.rewards, returns, finals, gamma, ones)
 
     def _final_values(self, batch: Batch) -> np.ndarray:
         """[episodes]: V of the last observation if only the time limit ended the episode, else 0."""
@@ -132,7 +147,12 @@ class Value(Baseline):
             for step in range(self._critic.gradient_steps):
                 gradient = objective.gradient(objective.outputs() if step else outputs)
                 self._optimiser.ascend(gradient, batch.layout, self._rates)
-        return {}
+        shift, scale, losses = (
+            self._targets.shift,
+            self._targets.scale,
+            np.zeros((len(self._rates), 1)),
+        )
+        return {"critic_loss": _loss(batch.layout, returns, shift, scale, outputs, losses)[:, 0]}
 
     def state(self) -> State:
         """Steps through a batch count only once `fit` has accepted that batch."""

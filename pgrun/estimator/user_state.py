@@ -1,0 +1,135 @@
+"""The state of a user's own object, as values that `packing` can store, and back again."""
+
+import os
+import sys
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pgrun.errors import UsageError
+from pgrun.state import State, within
+from pgrun.system.packing import UnsavableError, pack
+
+# Keys that mark an object's own state_dict, its attributes, and a value that is left as it is.
+_STATE_DICT, _ATTRIBUTES, _LEFT = "pgrun:state_dict", "pgrun:attributes", "pgrun:left"
+_CONSTANTS = (torch.device, torch.dtype, np.dtype, os.PathLike, range, type(os))
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+def captured(value: Any, path: str, unsavable: list[str], ancestors: tuple[int, ...] = ()) -> Any:
+    """`unsavable` gets the paths of what could not be captured."""
+
+    def part(item: Any, name: str) -> Any:
+        return captured(item, path + name, unsavable, (*ancestors, id(value)))
+
+    is_code = callable(value) and (isinstance(value, type) or hasattr(value, "__name__"))
+    if is_code or id(value) in ancestors or isinstance(value, _CONSTANTS):
+        return {_LEFT: True}
+    if isinstance(value, dict) and _is_savable(list(value)):
+        return {key: part(item, f"[{key!r}]") for key, item in value.items()}
+    if _is_savable(value):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return [part(item, f"[{index}]") for index, item in enumerate(value)]
+    if _has_own_state_dict(value):
+        if _is_savable(state := value.state_dict()):
+            return {_STATE_DICT: state}
+    elif (attributes := _attributes(value)) is not None:
+        return {_ATTRIBUTES: {name: part(item, f".{name}") for name, item in attributes.items()}}
+    unsavable.append(path)
+    return {_LEFT: True}
+
+
+def _is_savable(value: Any) -> bool:
+    try:
+        pack(value)
+    except (UnsavableError, RecursionError):
+        return False
+    return True
+
+
+def _has_own_state_dict(value: Any) -> bool:
+    """A module's inherited one would miss its plain attributes."""
+    method = getattr(type(value), "state_dict", nn.Module.state_dict)
+    return method is not nn.Module.state_dict and hasattr(value, "load_state_dict")
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    """Only those of users' classes and torch's modules: a file or a logger has some too."""
+    home = type(value).__module__.partition(".")[0]
+    if home in sys.stdlib_module_names and home not in ("__main__", "types"):
+        return None
+    if not isinstance(value, nn.Module):
+        return getattr(value, "__dict__", None)
+    torchs_own = vars(value).keys() if home == "torch" else vars(nn.Module()).keys()
+    return {k: v for k, v in vars(value).items() if k in _MODULE_PARTS or k not in torchs_own}
+
+
+def restored(current: Any, saved: Any, path: str, device: str) -> Any:
+    """Objects and trained tensors change in place, since an optimiser may hold them."""
+    if isinstance(saved, Tensor):
+        if not (isinstance(current, Tensor) and current.requires_grad):
+            return saved.to(device)
+        current.data = saved.to(current.device)
+        return current
+    if isinstance(saved, list | tuple) and isinstance(current, list | tuple | deque):
+        items = [
+            restored(
+                current[index] if index < len(current) else None, item, f"{path}[{index}]", device
+            )
+            for index, item in enumerate(saved)
+        ]
+        if isinstance(current, tuple):
+            return getattr(current, "_make", tuple)(items)
+        current.clear()
+        current.extend(items)
+        return current
+    if not isinstance(saved, dict):
+        return saved
+    if _LEFT in saved:
+        return current
+    if current is None and saved.keys() & {_STATE_DICT, _ATTRIBUTES}:
+        raise UsageError(
+            f"{path} is an object that was made during training, so it cannot be restored. "
+            "Make it in __init__, or give its class state_dict and load_state_dict."
+        )
+    if _STATE_DICT in saved:
+        current.load_state_dict(saved[_STATE_DICT])
+    elif _ATTRIBUTES in saved:
+        own = vars(current)
+        for name, item in saved[_ATTRIBUTES].items():
+            own[name] = restored(own.get(name), item, f"{path}.{name}", device)
+    else:
+        current = current if isinstance(current, dict) else {}
+        entries = {
+            k: restored(current.get(k), v, f"{path}[{k!r}]", device) for k, v in saved.items()
+        }
+        current.clear()
+        current.update(entries)
+    return current
+
+
+def load_format_1(instance: Any, state: State, device: str) -> None:
+    """Format 1 held the object's modules, optimisers, tensors and numbers, each under its name."""
+    saved = {name: torch.tensor(value[0]) for name, value in state.items()}
+    for name, value in ({"self": instance} | vars(instance)).items():
+        if isinstance(value, nn.Module):
+            late = value.load_state_dict(tensors := within(f"module/{name}", saved), strict=False)
+            for key in late.unexpected_keys:
+                owner, _, buffer = key.rpartition(".")
+                value.get_submodule(owner).register_buffer(buffer, tensors[key].to(device))
+        elif isinstance(value, torch.optim.Optimizer):
+            slots = within(f"optimiser/{name}", saved)
+            by_index = {int(i): within(i, slots) for i in {key.partition("/")[0] for key in slots}}
+            value.load_state_dict(value.state_dict() | {"state": by_index})
+            for group, rate in zip(
+                value.param_groups, saved[f"rates/{name}"].tolist(), strict=True
+            ):
+                group["lr"] = rate
+    for name, tensor in within("tensor", saved).items():
+        setattr(instance, name, restored(getattr(instance, name, None), tensor, name, device))
+    for name, number in within("number", saved).items():
+        setattr(instance, name, number.item())
