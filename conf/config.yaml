@@ -43,12 +43,21 @@ critic:
   normalize_returns: true
 optimizer: adam
 update: batch
+natural:
+  max_kl: 0.015
+  cg_steps: 10
+  damping: 0.1
+clipped:
+  epochs: 10
+  minibatches: 16
+  epsilon: 0.2
 episodes_per_update: null
 steps_per_update: null
 # A recipe's `batch` and `budget` apply only if none of their keys is set at the top level.
 batch:
   episodes_per_update: 8
 shared_start: false
+group_size: null
 
 entropy_bonus: 0.0
 normalize_advantages: false
@@ -56,6 +65,8 @@ normalize_observations: false
 clip_grad_norm: null
 lr_decay: false
 loss:
+  _target_: null
+weights:
   _target_: null
 
 episodes: null

@@ -1,7 +1,8 @@
-"""A baseline and a loss term of one's own, in plain torch.
+"""A baseline, a loss term and weights of one's own, in plain torch.
 
 pgrun experiment=plain baseline._target_=ideas.TimeBaseline +baseline.lr=0.3
 pgrun experiment=plain loss._target_=ideas.LogitPenalty +loss.weight=0.01
+pgrun experiment=plain update=clipped shared_start=true group_size=4 weights._target_=ideas.Grpo
 """
 
 import torch
@@ -37,3 +38,13 @@ class LogitPenalty:
 
     def __call__(self, steps: ScoredSteps) -> Tensor:
         return self.weight * steps.outputs.square().sum() / steps.num_episodes
+
+
+class Grpo:
+    """Each episode's return, standardised within its group, weighs all its steps (Shao et al., 2024)."""
+
+    def __call__(self, steps: Steps, baseline: Tensor) -> Tensor:
+        starts = steps.t == 0
+        returns = steps.returns[starts].view(int(steps.group[-1]) + 1, -1)  # [groups, group_size]
+        scores = (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-8)
+        return scores.flatten()[steps.episode]

@@ -34,7 +34,7 @@ def population_for(line, seeds=(0,), device="cpu"):
 
 def objective_of(population, batch):
     estimator = population.estimator
-    return estimator.objective(population.policy, batch, estimator.estimate(batch).weights)
+    return estimator.objective(population.policy, batch, estimator.estimate(batch))
 
 
 def gradient_of(population, batch, just_acted=True):

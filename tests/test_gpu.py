@@ -64,6 +64,8 @@ def assert_close_runs(first, second):
         "update=per_step episodes_per_update=1",
         "update=per_step episodes_per_update=1 baseline=value critic.gradient_steps=2 critic.lr=1e-3",
         "env.compiled=false baseline=value critic.lr=1e-3",
+        "update=natural natural.cg_steps=3 env=pendulum env.max_episode_steps=20",
+        "update=clipped clipped.epochs=2 clipped.minibatches=2 shared_start=true group_size=4 weights._target_=ideas.Grpo loss._target_=ideas.LogitPenalty",
         "net._target_=toys.NoisyNet",
         "net._target_=toys.NoisyNet env.compiled=false",
         "env=pendulum env.max_episode_steps=20 baseline._target_=ideas.TimeBaseline loss._target_=ideas.LogitPenalty",

@@ -67,6 +67,12 @@ def test_both_networks_match_torch_layers(sizes, activation, steps, constants):
             # By norm: a ReLU within rounding of its kink may fall on either side.
             error = torch.tensor(gradient[run, network.columns]) - wanted
             assert error.norm() <= 2e-3 * wanted.norm()
+        direction = np.zeros_like(gradient)
+        direction[:, network.columns] = random(len(steps), len(network.columns), seed=2)
+        changes = network.jvp(inputs, Layout.of_runs(steps), direction)
+        # uᵀ(Jv) = (Jᵀu)ᵀv, with Jᵀu checked above.
+        forwards, backwards = changes.astype(float) * slopes, gradient.astype(float) * direction
+        assert abs(forwards.sum() - backwards.sum()) <= 1e-5 * abs(forwards).sum()
         assert not np.delete(gradient, network.columns, axis=1).any(), "padding moved"
 
 

@@ -55,6 +55,8 @@ def living_members(group):
         *(f"baseline={name} num_seeds=3 cores=1" for name in BASELINES),
         "env=pendulum steps_per_update=500 normalize_observations=true eval_every=8 optimizer=sgd lr=1e-5",
         "update=per_step episodes_per_update=1 baseline=value",
+        "update=natural baseline=running",
+        "update=clipped clipped.epochs=2 shared_start=true group_size=4 weights._target_=ideas.Grpo loss._target_=ideas.LogitPenalty",
         "net.compiled=false baseline=value steps_per_update=150",
         "baseline._target_=ideas.TimeBaseline loss._target_=ideas.LogitPenalty net._target_=toys.NoisyNet",
     ],

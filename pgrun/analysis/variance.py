@@ -20,7 +20,7 @@ from pgrun.estimator.estimator import Estimator
 from pgrun.estimator.weights import step_weights
 from pgrun.kernels.randomness import ANALYSIS
 from pgrun.policy.policy import Backend
-from pgrun.rollout.base import Request, Rollout
+from pgrun.rollout.base import Request, Rollout, sharing_a_start
 from pgrun.rollout.batch import Batch
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import usable_cores
@@ -34,6 +34,8 @@ def compare_estimators(
     directory: str, batches: int, batch_size: int, checkpoint: str | None, trust: bool
 ) -> None:
     saved = open_only_run(directory, checkpoint or MID_TRAINING, trust)
+    if batch_size % (group := saved.run.settings.group_size or 1):
+        raise UsageError(f"--batch-size must be a multiple of the run's group_size, {group}.")
     with repeatable_numerics(saved.run.settings.uses_torch):
         results = measure(saved, batches, batch_size)
     show_noise(saved, results, batches, batch_size)
@@ -56,14 +58,17 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
         learns = bool(estimator.baseline.state())
         for batch in fitting * _FITTING_PASSES * learns:
             estimator.fit(batch, estimator.estimate(batch).returns)
-        advantages = [np.subtract(*estimator.baseline.estimate(batch, gamma)) for batch in measured]
+        estimates = [estimator.estimate(batch) for batch in measured]
         for kind in kinds:
             gradients = []
-            for batch, own in zip(measured, advantages, strict=True):
-                weights = step_weights(kind, batch.layout, own, gamma, variant.normalize_advantages)
-                gradients.append(
-                    estimator.objective(policy, batch, weights).gradient(batch.outputs)
-                )
+            for batch, own in zip(measured, estimates, strict=True):
+                if kind != variant.returns:  # the same G and b under another kind of weight
+                    own = own._replace(
+                        weights=step_weights(
+                            kind, batch.layout, own.returns - own.baseline, gamma, False
+                        )
+                    )
+                gradients.append(estimator.objective(policy, batch, own).gradient(batch.outputs))
             draws = np.concatenate(gradients)
             reference = draws if reference is None else reference
             results.append(noise_of(kind, name, draws, reference))
@@ -77,7 +82,7 @@ def _draw(rollout: Rollout, settings: Settings, batches: int, batch_size: int) -
     drawn = []
     for first in range(0, batches * batch_size, batch_size):
         request = Request.for_one_run(ANALYSIS, settings.seed, first, batch_size)
-        request = request._replace(shared_start=settings.shared_start)
+        request = request._replace(group_size=sharing_a_start(settings))
         drawn.append(rollout.policy.as_seen(rollout.play(request)))
         _check_size(batches * len(drawn[0].rewards) * rollout.env.values_per_step, "episodes")
     return drawn
@@ -103,6 +108,7 @@ def _variants(
         entropy_bonus=0.0,
         normalize_advantages=False,
         loss=Plugin(),
+        weights=Plugin(),
         critic=replace(settings.critic, gae_lambda=1.0, bootstrap=False),
     )
     for name in reversed(BASELINES):
@@ -111,7 +117,9 @@ def _variants(
     if settings.baseline.target:
         yield settings.baseline.target, bare, RETURNS
     if bare != (settings if settings.has_critic else replace(settings, critic=bare.critic)):
-        extra = f" + {settings.loss.target}" if settings.loss.target else ""
+        extra = "".join(
+            f" + {own.target}" for own in (settings.weights, settings.loss) if own.target
+        )
         name = settings.baseline.target or settings.baseline.name
         yield f"{name}{extra} (with this run's extras)", settings, [settings.returns]
 

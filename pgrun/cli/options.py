@@ -24,11 +24,11 @@ Choices
 {choices}
   returns     total, to_go, discounted_to_go
   optimizer   adam, sgd
-  update      batch, per_step
+  update      batch, per_step, natural (natural.*), clipped (clipped.*)
   device      auto, cpu, cuda, cuda:N
 
 Other settings (docs/settings.md explains them all)
-  learning    gamma, lr, episodes_per_update or steps_per_update, shared_start, critic.*
+  learning    gamma, lr, episodes_per_update or steps_per_update, shared_start, group_size, critic.*
   extras      entropy_bonus, normalize_advantages, normalize_observations, clip_grad_norm, lr_decay
   budget      episodes, steps or updates; stop_at; eval_every
   running     seed, num_seeds, cores, plot, output_dir

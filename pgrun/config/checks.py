@@ -26,7 +26,7 @@ def batch_steps(settings: Settings, episode_length: int) -> int:
 
 def check(settings: Settings, env: EnvFacts) -> None:
     _check_combination(settings, env.max_episode_steps)
-    for plugin in (settings.net, settings.baseline, settings.loss):
+    for plugin in settings.plugins:
         if plugin.target:
             locate(plugin)
     source_digests(settings, env.modules)  # now, while the files are still what was imported
@@ -72,6 +72,16 @@ def _check_combination(settings: Settings, limit: int | None) -> None:
         may_be_one = settings.episodes_per_update == 1
         more_episodes = "Set episodes_per_update to 2 or more"
 
+    if group := settings.group_size:
+        if not settings.shared_start:
+            raise UsageError(
+                "group_size is the episodes that share a start. Set shared_start=true."
+            )
+        if group < 2 or (settings.episodes_per_update or 1) % group:
+            raise UsageError(
+                "A batch holds whole groups. Set group_size to 2 or more, and episodes_per_update to "
+                "a multiple of it."
+            )
     if may_be_one and settings.baseline.name in ("mean", "leave_one_out"):
         raise UsageError(
             f"baseline={settings.baseline.name} compares the episodes of a batch, and a batch of "

@@ -79,6 +79,18 @@ class CriticSettings(_Section, frozen=True, kw_only=True):
     normalize_returns: bool = True
 
 
+class NaturalSettings(_Section, frozen=True, kw_only=True):
+    max_kl: Rate = 0.015
+    cg_steps: Count = 10
+    damping: Weight = 0.1
+
+
+class ClippedSettings(_Section, frozen=True, kw_only=True):
+    epochs: Count = 10
+    minibatches: Count = 16
+    epsilon: Rate = 0.2
+
+
 class InitSettings(_Section, frozen=True, kw_only=True):
     std: Rate
     output_scale: Weight
@@ -97,16 +109,20 @@ class Settings(_Section, frozen=True, kw_only=True):
     baseline: BaselineSettings
     critic: CriticSettings
     optimizer: Optimizer
-    update: Literal["batch", "per_step"]
+    update: Literal["batch", "per_step", "natural", "clipped"]
+    natural: NaturalSettings = NaturalSettings()
+    clipped: ClippedSettings = ClippedSettings()
     episodes_per_update: Count | None
     steps_per_update: Steps | None
     shared_start: bool
+    group_size: Count | None = None
     entropy_bonus: Weight
     normalize_advantages: bool
     normalize_observations: bool
     clip_grad_norm: Rate | None
     lr_decay: bool
     loss: Plugin
+    weights: Plugin = field(default_factory=Plugin)
     episodes: Budget | None
     steps: Budget | None
     updates: Budget | None
@@ -126,14 +142,18 @@ class Settings(_Section, frozen=True, kw_only=True):
         return self.baseline.name == "value" and not self.baseline.target
 
     @property
+    def plugins(self) -> tuple[Plugin, ...]:
+        """The learner's places for users' classes."""
+        return self.net, self.baseline, self.loss, self.weights
+
+    @property
     def uses_torch(self) -> bool:
         """Even on the CPU."""
-        plugins = (self.net, self.baseline, self.loss)
-        return not self.net.compiled or any(plugin.target for plugin in plugins)
+        return not self.net.compiled or any(plugin.target for plugin in self.plugins)
 
     def imports(self) -> list[str]:
         """The Python code that these settings name."""
-        plugins = (*self.env.wrappers, self.net, self.baseline, self.loss)
+        plugins = (*self.env.wrappers, *self.plugins)
         modules = [self.env.id.partition(":")[0]] if ":" in self.env.id else []
         named = modules + [plugin.target for plugin in plugins if plugin.target]
         return [*named, *_nested_targets([self.env.kwargs, *(plugin.kwargs for plugin in plugins)])]
@@ -183,7 +203,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise UsageError(
             f"A setting cannot be saved ({error}). Use text, numbers, lists and mappings."
         ) from None
-    for name in ("net", "baseline", "loss"):
+    for name in ("net", "baseline", "loss", "weights"):
         tree[name] = _gather_kwargs(tree.get(name) or {}, name)
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]

@@ -27,24 +27,33 @@ class Estimator(Composite):
         self._gamma = np.array([run.gamma for run in context.runs])
         self._entropy_bonus = np.array([run.entropy_bonus for run in context.runs])
         self.baseline = make_baseline(context)
-        self.parts, self._loss_term = {"baseline": self.baseline}, None
-        if shared.loss.target:
+        self._loss_term = self._user_weights = None
+        if shared.loss.target:  # these need torch
             from pgrun.estimator.loss_term import LossTerm
 
-            self._loss_term = LossTerm(shared.loss, shared.seed, context.backend.device)
-            self.parts = {**self.parts, "loss": self._loss_term}
+            self._loss_term = LossTerm(shared, context.backend.device)
+        if shared.weights.target:
+            from pgrun.estimator.user_weights import UserWeights
+
+            self._user_weights = UserWeights(shared, context.backend.device)
+        parts = {"baseline": self.baseline, "loss": self._loss_term, "weights": self._user_weights}
+        self.parts = {name: part for name, part in parts.items() if part}
 
     def estimate(self, batch: Batch) -> Estimate:
         returns, baseline = self.baseline.estimate(batch, self._gamma)
-        kind, normalize = self._settings.returns, self._settings.normalize_advantages
-        weights = step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
-        return Estimate(
-            returns, baseline, weights, self.baseline.monte_carlo(batch, self._gamma, returns)
-        )
+        if self._user_weights:
+            weights = self._user_weights(batch, returns, baseline)
+        else:
+            kind, normalize = self._settings.returns, self._settings.normalize_advantages
+            weights = step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
+        monte_carlo = self.baseline.monte_carlo(batch, self._gamma, returns)
+        return Estimate(returns, baseline, weights, monte_carlo)
 
-    def objective(self, policy: Policy, batch: Batch, weights: np.ndarray) -> Objective:
-        objective = surrogate(policy, batch, weights, self._entropy_bonus)
-        return self._loss_term.added_to(objective, policy, batch) if self._loss_term else objective
+    def objective(self, policy: Policy, batch: Batch, estimate: Estimate) -> Objective:
+        objective = surrogate(policy, batch, estimate.weights, self._entropy_bonus)
+        if self._loss_term:
+            return self._loss_term.added_to(objective, policy.actions, batch, estimate.returns)
+        return objective
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         """Learn from a batch, once its gradient has been taken."""
@@ -52,4 +61,6 @@ class Estimator(Composite):
         if self._loss_term:
             metrics["extra_loss"] = np.array([self._loss_term.latest])
             self._loss_term.next_batch()
+        if self._user_weights:
+            self._user_weights.next_batch()
         return metrics

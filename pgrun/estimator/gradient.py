@@ -43,7 +43,7 @@ def surrogate_slopes(
 
 def surrogate(policy: Policy, batch: Batch, weights: np.ndarray, bonus: np.ndarray) -> Objective:
     terms = SurrogateTerms(
-        policy.actions.options, batch.actions, batch.allowed, weights, bonus, batch.counts,
-        log_probs=np.empty_like(weights), entropy=np.empty_like(weights),
+        policy.actions.options, batch.actions, batch.allowed, weights, bonus,
+        batch.counts.astype(np.float64), log_probs=np.empty_like(weights), entropy=np.empty_like(weights),
     )  # fmt: skip
     return Objective(policy.network, batch.layout, batch.observations, surrogate_slopes, terms)

@@ -5,22 +5,28 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from pgrun.config.schema import Settings
 from pgrun.envs.actions import Actions
-from pgrun.estimator.steps import ScoredSteps, steps_of
+from pgrun.estimator.steps import ScoredSteps, Steps, steps_of
 from pgrun.estimator.user_objects import UserObject
-from pgrun.kernels.each import Layout, take
-from pgrun.policy.policy import Policy
+from pgrun.kernels.each import Layout
 from pgrun.policy.torch_distribution import Distribution
 from pgrun.rollout.batch import Batch
 from pgrun.updates.objective import Objective
 
 
 class LossTerm(UserObject):
-    latest = 0.0
+    def __init__(self, settings: Settings, device: str) -> None:
+        super().__init__(settings.loss, settings.seed, device)
+        self._settings, self.latest = settings, 0.0
 
-    def added_to(self, objective: Objective, policy: Policy, batch: Batch) -> Objective:
-        return _WithLossTerm(**vars(objective), term=self, space=policy.actions, batch=batch)
+    def added_to(
+        self, objective: Objective, space: Actions, batch: Batch, returns: np.ndarray
+    ) -> Objective:
+        steps = steps_of(batch, returns, self._settings, self.device)
+        return _WithLossTerm(**vars(objective), term=self, space=space, steps=steps)
 
 
 @dataclasses.dataclass
@@ -29,41 +35,48 @@ class _WithLossTerm(Objective):
 
     term: LossTerm
     space: Actions
-    batch: Batch
+    steps: Steps
 
     @property
     def is_compiled(self) -> bool:
         return False
 
-    def gradient(self, outputs: np.ndarray) -> np.ndarray:
+    def _loss(self, outputs: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+        """And what it is a function of: the outputs, and the parameters."""
         network, device = self.network, self.term.device
         leaves = [
             torch.tensor(values, device=device).requires_grad_()
             for values in (outputs, network.parameters[0, network.columns])
         ]
-        steps, allowed = (
-            steps_of(self.batch, device),
-            torch.tensor(self.batch.allowed, device=device),
-        )
+        allowed = torch.tensor(self.terms.allowed, device=device)
         distribution = Distribution(self.space, leaves[0], allowed if allowed.numel() else None)
         scored = ScoredSteps(
-            **vars(steps),
+            **vars(self.steps),
             weights=torch.tensor(self.terms.weights, device=device),
-            log_probs=distribution.log_prob(steps.actions),
+            log_probs=distribution.log_prob(self.steps.actions),
             entropy=distribution.entropy(),
             outputs=leaves[0][:, : self.space.outputs],
             parameters=leaves[1],
         )
-        loss = torch.as_tensor(self.term.call("__call__", scored))
+        if (share := float(self.terms.num_episodes[0])) != scored.num_episodes:
+            scored = dataclasses.replace(scored, num_episodes=share)
+        return torch.as_tensor(self.term.call("__call__", scored)), leaves
+
+    def extra_loss(self, outputs: np.ndarray) -> float:
+        return self._loss(outputs)[0].item()
+
+    def gradient(self, outputs: np.ndarray) -> np.ndarray:
+        loss, leaves = self._loss(outputs)
         self.term.latest = loss.item()
         if not loss.requires_grad:
             return super().gradient(outputs)
         by_output, by_parameter = torch.autograd.grad(loss, leaves, materialize_grads=True)
         slopes = self.slopes(outputs) - by_output.cpu().numpy()
-        gradient = network.vjp(self.inputs, self.layout, slopes)
-        gradient[0, network.columns] -= by_parameter.cpu().numpy()
+        gradient = self.network.vjp(self.inputs, self.layout, slopes)
+        gradient[0, self.network.columns] -= by_parameter.cpu().numpy()
         return gradient
 
     def select(self, steps: np.ndarray, layout: Layout) -> Self:
-        batch = take(self.batch, steps)._replace(lengths=layout.lengths, counts=layout.counts)
-        return dataclasses.replace(super().select(steps, layout), batch=batch)
+        rows = torch.as_tensor(steps, device=self.term.device)
+        chosen = {k: v[rows] if isinstance(v, Tensor) else v for k, v in vars(self.steps).items()}
+        return dataclasses.replace(super().select(steps, layout), steps=Steps(**chosen))  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ import numpy as np
 # Purposes. An episode's environment takes the even number and its action noise the next odd one.
 TRAINING, EVALUATION, TESTING, ANALYSIS = 0, 2, 4, 6
 POLICY_WEIGHTS, CRITIC_WEIGHTS, USER_SETUP, USER_CALLS = 8, 9, 10, 11
-REPLAY, ENV_SETUP = 12, 14
+REPLAY, ENV_SETUP, SHUFFLING = 12, 14, 15
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 

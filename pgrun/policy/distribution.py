@@ -24,16 +24,16 @@ class Sampler(NamedTuple):
 
 
 @inlined
-def _logit(outputs: np.ndarray, allowed: np.ndarray, option: int) -> np.float32:
+def masked_logit(outputs: np.ndarray, allowed: np.ndarray, option: int) -> np.float32:
     at = np.uint64(option)
     return FORBIDDEN if len(allowed) and not allowed[at] else outputs[at]
 
 
 @inlined
 def _likeliest(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int) -> int:
-    best, top = first, _logit(outputs, allowed, first)
+    best, top = first, masked_logit(outputs, allowed, first)
     for option in range(first + 1, stop):
-        logit = _logit(outputs, allowed, option)
+        logit = masked_logit(outputs, allowed, option)
         best, top = best + (logit > top) * (option - best), max(top, logit)
     return best
 
@@ -45,13 +45,13 @@ def _draw(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int, rng: 
     Arithmetic stands in for branches here, since the processor cannot predict a random draw.
     """
     best = _likeliest(outputs, allowed, first, stop)
-    top, others = _logit(outputs, allowed, best), 0.0
+    top, others = masked_logit(outputs, allowed, best), 0.0
     for other in range(first, stop - 1):
-        others += math.exp(_logit(outputs, allowed, other + (other >= best)) - top)
+        others += math.exp(masked_logit(outputs, allowed, other + (other >= best)) - top)
     drawn = uniform(rng, -1.0, others)  # the best option's weight, exp(0), lies below zero
     other, passed = first, 0.0
     while other < stop - 2 and drawn >= 0:
-        passed += math.exp(_logit(outputs, allowed, other + (other >= best)) - top)
+        passed += math.exp(masked_logit(outputs, allowed, other + (other >= best)) - top)
         if drawn < passed:
             break
         other += 1
@@ -116,18 +116,18 @@ def score(
     for choice in range(len(options)):
         stop, taken = first + options[choice], first + int(action[choice])
         best = _likeliest(outputs, allowed, first, stop)
-        top, total, mean_gap, slopes[best] = _logit(outputs, allowed, best), 1.0, 0.0, 1.0
+        top, total, mean_gap, slopes[best] = masked_logit(outputs, allowed, best), 1.0, 0.0, 1.0
         for other in range(first, stop - 1):
             k = other + (other >= best)
-            gap = _logit(outputs, allowed, k) - top
+            gap = masked_logit(outputs, allowed, k) - top
             slopes[k] = odds = math.exp(gap)  # π[k] / π[best]
             total, mean_gap = total + odds, mean_gap + odds * gap
         share, log_total = 1 / total, math.log(np.float32(total))
         own_entropy = log_total - mean_gap * share
         for k in range(first, stop):
-            p, log_p = slopes[k] * share, _logit(outputs, allowed, k) - top - log_total
+            p, log_p = slopes[k] * share, masked_logit(outputs, allowed, k) - top - log_total
             slopes[k] = weight * ((k == taken) - p) - bonus * p * (log_p + own_entropy)
-        log_prob += _logit(outputs, allowed, taken) - top - log_total
+        log_prob += masked_logit(outputs, allowed, taken) - top - log_total
         entropy, first = entropy + own_entropy, stop
 
     reals = len(action) - len(options)

@@ -9,7 +9,7 @@ from pgrun.kernels.each import ForEach, Layout, PerRun, PerStep, add_rows, each_
 from pgrun.kernels.matmul import RELU, TANH
 from pgrun.kernels.simd import LANES, aligned_zeros
 from pgrun.kernels.threads import WORTH_A_THREAD, Threads
-from pgrun.policy.mlp_kernels import LAYER, Mlp, forward, vjp
+from pgrun.policy.mlp_kernels import LAYER, Mlp, forward, jvp, vjp
 from pgrun.policy.network import Architecture, Network
 
 if TYPE_CHECKING:
@@ -32,6 +32,13 @@ def _vjp(
     vjp(mlp, parameters[run], inputs, slopes, sums)
 
 
+@each_run
+def _jvp(
+    mlp: Mlp, parameters: Any, run: PerRun, inputs: PerStep, outputs: PerStep, direction: PerRun
+) -> None:
+    jvp(mlp, parameters[run], inputs, direction, outputs)
+
+
 class CompiledMlp(Network):
     """Layers are padded with units whose weights are zero. Those get zero gradient, so they stay zero."""
 
@@ -52,7 +59,8 @@ class CompiledMlp(Network):
             block = 32 if size < 8192 else 128
             self._for_threads[thread] = Mlp(
                 self._layers, {"relu": RELU, "tanh": TANH}[self._architecture.activation],
-                aligned_zeros(block * row_length), row_length, block, aligned_zeros(size),
+                aligned_zeros(block * row_length), aligned_zeros(block * row_length),
+                row_length, block, aligned_zeros(size),
             )  # fmt: skip
         return self._for_threads[thread]
 
@@ -74,6 +82,11 @@ class CompiledMlp(Network):
         self._share(_vjp, parts, inputs, slopes, by_part)
         return add_rows(Layout.of_runs(parts.counts), by_part, gradient)
 
+    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
+        outputs, parts = np.empty((len(inputs), self.num_outputs), np.float32), self._parts(layout)
+        self._share(_jvp, parts, inputs, outputs, direction[parts.runs])
+        return outputs
+
     def _parts(self, layout: Layout) -> Layout:
         """Each run's steps in 1, 2, 4, … even parts, whatever the threads, so that sums repeat."""
         steps = layout.steps
@@ -83,16 +96,21 @@ class CompiledMlp(Network):
         return Layout(lengths, counts)
 
     def _share(
-        self, run: ForEach, parts: Layout, inputs: np.ndarray, table: np.ndarray, *sums: np.ndarray
+        self,
+        run: ForEach,
+        parts: Layout,
+        inputs: np.ndarray,
+        table: np.ndarray,
+        *by_part: np.ndarray,
     ) -> None:
-        """`table` has a row for each step, and `sums` for each part."""
+        """`table` has a row for each step, and `by_part` for each part."""
         owners, bounds = parts.runs, [0, *parts.lengths.cumsum().tolist()]
 
         def job(thread: int, first: int, stop: int) -> None:
             own, steps = slice(first, stop), slice(bounds[first], bounds[stop])
             run(
                 Layout.of_runs(parts.lengths[own]), self.for_thread(thread), self.parameters,
-                owners[own], inputs[steps], table[steps], *(rows[own] for rows in sums),
+                owners[own], inputs[steps], table[steps], *(rows[own] for rows in by_part),
             )  # fmt: skip
 
         self.threads.share(job, len(owners), len(inputs) * self.step_cost)

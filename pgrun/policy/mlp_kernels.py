@@ -1,4 +1,4 @@
-"""One run's multilayer perceptron: its forward pass and vector-Jacobian product.
+"""One run's multilayer perceptron: its forward pass, and products with its Jacobian.
 
 Hidden weights are stored [in, out] and the last layer's [out, in], so vector lanes always run along
 a padded width. Steps go through in blocks that stay in cache.
@@ -25,6 +25,7 @@ class Mlp(NamedTuple):
     layers: np.ndarray  # of LAYER, with one more whose inputs are the network's outputs
     activation: int
     values: np.ndarray  # flat: a row for each step of a block, with all layers side by side
+    changes: np.ndarray  # laid out likewise, for `jvp`
     row_length: int
     block: int  # rows
     transposed: np.ndarray  # the hidden weights as [out, in]
@@ -55,19 +56,50 @@ def _hidden_layers(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray) -> None
 
 
 @inlined
-def forward(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> None:
+def _last_layer(mlp: Mlp, parameters: np.ndarray, outputs: np.ndarray, adds: bool) -> None:
+    """outputs = b + h W, or with `adds`, outputs += h W."""
     last, computed = mlp.layers[-2], mlp.layers[-1].inputs
     hidden = _inputs_of(mlp, len(mlp.layers) - 2)
     weights = Matrix(parameters, last.weights, last.width, 1)
+    for row in range(len(outputs)):
+        for unit in range(outputs.shape[1]):
+            value = outputs[row, unit] if adds else parameters[last.biases + unit]
+            if unit < computed:  # a constant is a bias with no weights
+                value += dot_rows(hidden, row, weights, unit, last.width)
+            outputs[row, unit] = value
+
+
+@inlined
+def forward(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> None:
     for start in range(0, len(inputs), mlp.block):
-        block = inputs[start : start + mlp.block]
-        _hidden_layers(mlp, parameters, block)
-        for row in range(len(block)):
-            for unit in range(outputs.shape[1]):
-                value = parameters[last.biases + unit]  # a constant is a bias with no weights
-                if unit < computed:
-                    value += dot_rows(hidden, row, weights, unit, last.width)
-                outputs[np.uint64(start + row), unit] = value
+        _hidden_layers(mlp, parameters, inputs[start : start + mlp.block])
+        _last_layer(mlp, parameters, outputs[start : start + mlp.block], False)
+
+
+def jvp(
+    mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, direction: np.ndarray, outputs: np.ndarray
+) -> None:
+    """Each layer changes by dh′ = activation′(h′) (db + h dW + dh W)."""
+    hidden_layers = len(mlp.layers) - 2
+    for start in range(0, len(inputs), mlp.block):
+        block = outputs[start : start + mlp.block]
+        _hidden_layers(mlp, parameters, inputs[start : start + mlp.block])
+        _last_layer(mlp, direction, block, False)
+        # First db + h dW for every layer, since dh then takes the place of h.
+        for is_second in range(2):
+            for index in range(hidden_layers):
+                layer, above = mlp.layers[index], mlp.layers[index + 1]
+                direct = Matrix(mlp.changes, above.column, mlp.row_length, 1)
+                multiply(Product(
+                    out=_inputs_of(mlp, index + 1) if is_second else direct,
+                    start=direct if is_second else Matrix(direction, layer.biases, 0, 1),
+                    left=_inputs_of(mlp, index),
+                    right=Matrix(parameters if is_second else direction, layer.weights, above.width, 1),
+                    rows=len(block), inner=0 if is_second and not index else layer.inputs,
+                    columns=above.width, finish=mlp.activation + SLOPE if is_second else IDENTITY,
+                ))  # fmt: skip
+        if hidden_layers:  # the inputs themselves do not change
+            _last_layer(mlp, parameters, block, True)
 
 
 def _transpose_weights(mlp: Mlp, parameters: np.ndarray) -> None:

@@ -59,6 +59,10 @@ class Network(abc.ABC):
         """[runs, size]: Σ_t slopes[t] · ∂outputs[t]/∂parameters, the vector-Jacobian product."""
 
     @abc.abstractmethod
+    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
+        """[steps, outputs]: how they change as the parameters move along `direction` [runs, size]."""
+
+    @abc.abstractmethod
     def module(self, run: int) -> "torch.nn.Module":
         """One run's network, without its constants, as an ordinary module on the CPU."""
 

@@ -36,12 +36,17 @@ class TorchNetwork(Network):
         def forward(inputs: np.ndarray, layout: Layout) -> np.ndarray:
             with torch.no_grad():
                 outputs = self.compute(torch.as_tensor(inputs, device=self._device), layout)
-            parts = [outputs.cpu().numpy()]
-            if self.constants:
-                parts.append(self.parameters[:, self._constant].repeat(layout.steps, 0))
-            return np.concatenate(parts, axis=1, dtype=np.float32)
+            return self._with_constants(outputs, self.parameters, layout)
 
         return forward
+
+    def _with_constants(
+        self, outputs: Tensor, parameters: np.ndarray, layout: Layout
+    ) -> np.ndarray:
+        parts = [outputs.cpu().numpy()]
+        if self.constants:
+            parts.append(parameters[:, self._constant].repeat(layout.steps, 0))
+        return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:
         return self.frozen()(inputs, layout)
@@ -59,6 +64,18 @@ class TorchNetwork(Network):
         sums = add_rows(layout, slopes, np.zeros((runs, slopes.shape[1]), np.float32))
         gradient[:, self._constant] = sums[:, computed:]
         return gradient
+
+    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
+        """Jᵀu is linear in u, so differentiating vᵀJᵀu by u gives Jv."""
+        copy_into(self._tensors, self.parameters[:, self._trained])
+        outputs = self.compute(torch.as_tensor(inputs, device=self._device), layout)
+        u = torch.zeros_like(outputs).requires_grad_()
+        parts = torch.autograd.grad(
+            outputs, self._tensors, u, create_graph=True, materialize_grads=True
+        )
+        pulled_back = torch.cat([part.reshape(len(direction), -1) for part in parts], 1)
+        v = torch.as_tensor(direction[:, self._trained], device=self._device)
+        return self._with_constants(torch.autograd.grad(pulled_back, u, v)[0], direction, layout)
 
 
 class UserNetwork(TorchNetwork):

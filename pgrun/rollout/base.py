@@ -1,11 +1,12 @@
 """What a rollout is asked for, and what both kinds have in common."""
 
 import abc
+import sys
 from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import ENDLESS_STEPS
+from pgrun.config.schema import ENDLESS_STEPS, Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import stream_key
@@ -23,17 +24,22 @@ class Request(NamedTuple):
     first: np.ndarray  # the number of each run's first episode
     sizes: np.ndarray  # how many episodes, or with `by_steps`, the fewest that have so many steps
     by_steps: bool = False
-    shared_start: bool = False
+    group_size: int = 1  # how many consecutive episodes share a start
 
     @classmethod
     def for_one_run(cls, purpose: int, seed: int, first: int, episodes: int) -> "Request":
         return cls(purpose, np.array([seed]), np.array([first]), np.array([episodes]))
 
 
+def sharing_a_start(settings: Settings) -> int:
+    """The `group_size` of a run's requests."""
+    return (settings.group_size or sys.maxsize) if settings.shared_start else 1
+
+
 def episode_keys(request: Request, run: int, index: int) -> tuple[np.uint64, np.uint64]:
     """The random streams of the environment and of the actions, for a run's episode in this batch."""
     seed, number = request.seeds[run], request.first[run] + index
-    start = request.first[run] if request.shared_start else number
+    start = number - index % request.group_size
     return stream_key(seed, request.purpose, start), stream_key(seed, request.purpose + 1, number)
 
 

@@ -46,7 +46,6 @@ def differing_keys(first: Settings, second: Settings) -> list[str]:
 
 
 def all_kwargs(settings: Settings) -> Iterator[dict[str, Any]]:
-    for part in (settings.env, settings.net, settings.baseline, settings.loss):
+    yield settings.env.kwargs
+    for part in (*settings.plugins, *settings.env.wrappers):
         yield part.kwargs
-    for wrapper in settings.env.wrappers:
-        yield wrapper.kwargs

@@ -15,6 +15,7 @@ from pgrun.sweep.jobs import EnvCatalogue
 _FREE = {
     "seed", "gamma", "lr", "critic.lr", "critic.gae_lambda", "entropy_bonus", "init.std",
     "init.output_scale", "init.bias", "episodes", "steps", "updates", "stop_at", "env.solved_at",
+    "natural.max_kl", "natural.damping", "clipped.epsilon",
 }  # fmt: skip
 # The same, provided that they are on for all or off for all.
 _FREE_IF_ON = {"episodes_per_update", "steps_per_update", "clip_grad_norm", "eval_every"}
@@ -50,8 +51,8 @@ def populations(runs: Sequence[Run]) -> list[list[Run]]:
 
 def _trains_alone(settings: Settings, device: str) -> bool:
     """Users' classes are written for one run. On a CPU, torch would round by a run's neighbours."""
-    is_users = settings.net.target or settings.baseline.target or settings.loss.target
-    return bool(is_users) or (settings.uses_torch and device == "cpu")
+    is_users = any(plugin.target for plugin in settings.plugins)
+    return is_users or (settings.uses_torch and device == "cpu")
 
 
 def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:

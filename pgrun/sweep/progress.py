@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import asdict
 from tqdm import tqdm
 
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
@@ -23,7 +24,7 @@ from pgrun.training.loop import Progress
 _PLAIN_LINE_SECONDS = 10
 _EXTRAS = (
     "entropy_bonus", "normalize_advantages", "normalize_observations", "clip_grad_norm", "lr_decay",
-    "shared_start",
+    "shared_start", "group_size",
 )  # fmt: skip
 
 
@@ -59,9 +60,21 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
             "critic.bootstrap": critic.bootstrap if settings.has_critic else None,
         },
         "Extras": {name: getattr(settings, name) for name in _EXTRAS}
-        | {"loss": settings.loss.target},
-        "Optimiser": {name: getattr(settings, name) for name in ("optimizer", "lr", "update")},
+        | {"loss": settings.loss.target, "weights": settings.weights.target},
+        "Optimiser": _update_facts(settings),
         "Budget": {name: getattr(settings, name) for name in (*BUDGETS, "stop_at")},
+    }
+
+
+def _update_facts(settings: Settings) -> dict[str, Any]:
+    names = ["update"] if settings.update == "natural" else ["optimizer", "lr", "update"]
+    own = (
+        asdict(getattr(settings, settings.update))
+        if settings.update in ("natural", "clipped")
+        else {}
+    )
+    return {name: getattr(settings, name) for name in names} | {
+        f"{settings.update}.{name}": value for name, value in own.items()
     }
 
 

@@ -46,6 +46,8 @@ class Loop:
         population.rollout.accept_batch()
         self._population, self._recorder = population, Recorder(runs, population, saved)
         self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
+        self._later_metrics = [f"train/{name}" for name in population.rule.metrics]
+        self._later_metrics += [_EVALUATION] if population.settings.eval_every else []
         self._saved_at, self._reported_at = working_clock(), -np.inf
         # A flush opens every run's files, so a huge population does it less often.
         self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
@@ -68,7 +70,7 @@ class Loop:
             batch = policy.as_seen(raw)
             policy.check_acted(batch)
             estimate = estimator.estimate(batch)
-            objective = estimator.objective(policy, batch, estimate.weights)
+            objective = estimator.objective(policy, batch, estimate)
             gradient = objective.gradient(batch.outputs)
             gradient_norms = norms(gradient, objective.layout)
             for run, message in find_faults(raw, gradient_norms, counters.episodes).items():
@@ -80,11 +82,14 @@ class Loop:
         population.rollout.accept_batch()
         recorder.snapshots.consider_best(batch)
         others = {f"train/{name}": values for name, values in fit.items()}
-        if evaluates:
-            others[_EVALUATION] = np.full(len(rates), np.nan)
+        for tag in self._later_metrics:
+            others[tag] = np.full(len(rates), np.nan)
         recorder.metrics.add(batch, estimate, objective.terms, gradient_norms, rates, others)
 
-        population.update_rule(objective, gradient, population.optimiser, rates)
+        for name, values in population.rule.update(
+            objective, gradient, rates, counters.updates
+        ).items():
+            recorder.metrics.set_latest(f"train/{name}", values)
         policy.normaliser.update(raw.observations, objective.layout)
         if evaluates:
             with self._saving_on_error():

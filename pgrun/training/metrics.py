@@ -40,7 +40,7 @@ def _measure(
     row.loss = -(objective + terms.entropy_bonus * entropy) / terms.num_episodes
     row.entropy = entropy / len(returns)
     row.baseline_fit = (squared_return - squared_error) / max(squared_return, 1e-300)
-    row.gradient_norm, row.lr, row.batch_size = gradient_norm, rate, terms.num_episodes
+    row.gradient_norm, row.lr, row.batch_size = gradient_norm, rate, int(terms.num_episodes)
     row.episodes, row.steps, row.updates = counters.episodes, counters.steps, counters.updates
 
 

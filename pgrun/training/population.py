@@ -11,7 +11,7 @@ from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.estimator import Estimator
 from pgrun.kernels.randomness import EVALUATION, TRAINING
 from pgrun.policy.policy import Backend, Policy
-from pgrun.rollout.base import Request
+from pgrun.rollout.base import Request, sharing_a_start
 from pgrun.rollout.batch import Batch
 from pgrun.rollout.choose import make_rollout
 from pgrun.state import Composite
@@ -37,7 +37,9 @@ class Population(Composite):
         )
         max_norms = np.array([run.clip_grad_norm or 0.0 for run in runs])
         self.optimiser = Optimiser(shared.optimizer, self.policy.network, max_norms)
-        self.update_rule = importlib.import_module(f"pgrun.updates.{shared.update}").update
+        self.rule = importlib.import_module(f"pgrun.updates.{shared.update}").Rule(
+            runs, self.optimiser
+        )
         self.counters = Counters(runs)
         self.active = np.ones(len(runs), bool)
         self.parts = {
@@ -56,7 +58,7 @@ class Population(Composite):
         shared, first = self.settings, self.counters.episodes.copy()
         sizes, by_steps = self._sizes * self.active, shared.steps_per_update is not None
         return self.rollout.play(
-            Request(TRAINING, self._seeds, first, sizes, by_steps, shared.shared_start)
+            Request(TRAINING, self._seeds, first, sizes, by_steps, sharing_a_start(shared))
         )
 
     def learning_rates(self) -> np.ndarray:

@@ -1,5 +1,4 @@
 """Update rules, which turn an objective into steps, and the optimisers that take them.
 
-A rule is a module with `update(objective, gradient, optimiser, rates)`, named as its setting is.
-`gradient` is the objective's, at the parameters that played the batch.
+A rule is a module named as its setting is, with a subclass of `batch.Rule` that is also called `Rule`.
 """

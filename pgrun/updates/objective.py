@@ -53,6 +53,10 @@ class Objective:
         """[runs, size], by the chain rule. `outputs` are the network's at its present parameters."""
         return self.network.vjp(self.inputs, self.layout, self.slopes(outputs))
 
+    def extra_loss(self, outputs: np.ndarray) -> float:
+        """What a user's loss term takes off the sum."""
+        return 0.0
+
     def select(self, steps: np.ndarray, layout: Layout) -> Self:
         """The sum over these steps alone."""
         return dataclasses.replace(

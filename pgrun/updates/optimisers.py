@@ -23,9 +23,8 @@ class OptimiserArrays(NamedTuple):
     beta_powers: PerRun  # β₁ and β₂, raised to the number of steps
 
 
-def norm(gradient: np.ndarray) -> float:
-    row = Matrix(gradient, 0, 0, 1)
-    return math.sqrt(dot_rows(row, 0, row, 0, len(gradient)))
+def dot(first: np.ndarray, second: np.ndarray) -> float:
+    return dot_rows(Matrix(first, 0, 0, 1), 0, Matrix(second, 0, 0, 1), 0, len(first))
 
 
 def ascend(arrays: OptimiserArrays, gradient: PerRun, rate: PerRun[float]) -> None:
@@ -36,7 +35,9 @@ def ascend(arrays: OptimiserArrays, gradient: PerRun, rate: PerRun[float]) -> No
     where m̂ = m / (1 − β₁ⁿ) and v̂ = v / (1 − β₂ⁿ) at the nth step.
     """
     theta, m, v = arrays.parameters, arrays.first_moment, arrays.second_moment
-    clip = np.float32(min(arrays.max_norm / norm(gradient), 1) if arrays.max_norm else 1)
+    clip = np.float32(
+        min(arrays.max_norm / math.sqrt(dot(gradient, gradient)), 1) if arrays.max_norm else 1
+    )
     if not len(m):
         for i in range(len(theta)):
             theta[i] += np.float32(rate) * (clip * gradient[i])
@@ -56,13 +57,17 @@ _ascend = each_run(ascend)
 
 
 @each_run
-def _norms(gradient: PerRun, result: PerRun) -> None:
-    result[0] = norm(gradient)
+def _dots(first: PerRun, second: PerRun, result: PerRun) -> None:
+    result[0] = dot(first, second)
+
+
+def dots(first: np.ndarray, second: np.ndarray, layout: Layout) -> np.ndarray:
+    """[runs]: the dot product of each run's two vectors of parameters."""
+    return _dots(layout, first, second, np.zeros((len(first), 1))).reshape(-1)
 
 
 def norms(gradient: np.ndarray, layout: Layout) -> np.ndarray:
-    """[runs]: each run's Euclidean norm."""
-    return _norms(layout, gradient, np.zeros((len(gradient), 1))).reshape(-1)
+    return np.sqrt(dots(gradient, gradient, layout))
 
 
 class Optimiser:

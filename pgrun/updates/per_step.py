@@ -7,14 +7,17 @@ import numpy as np
 from pgrun.kernels.each import Layout, PerRun, PerStep
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.mlp_kernels import Mlp, forward, vjp
+from pgrun.updates import batch
 from pgrun.updates.objective import Objective, linked, slopes_at
 from pgrun.updates.optimisers import Optimiser, OptimiserArrays, ascend
 
 
-def update(
-    objective: Objective, gradient: np.ndarray, optimiser: Optimiser, rates: np.ndarray
-) -> None:
-    step_through(objective, optimiser, rates)
+class Rule(batch.Rule):
+    def update(
+        self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        step_through(objective, self.optimiser, rates)
+        return {}
 
 
 def step_through(objective: Objective, optimiser: Optimiser, rates: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ TASK_KEYS = ("env.max_episode_steps", "env.kwargs", "env.wrappers", "env.action_
 def experiment_values(history: History) -> Values:
     """All that makes a run the experiment it is. Runs that agree in these differ only by seed."""
     values = defining_values(history.run.settings)
-    for key in ("baseline", "net", "loss"):
+    for key in ("baseline", "net", "loss", "weights"):
         values[key] = values.pop(f"{key}._target_") or values.get(f"{key}.name")
         values.pop(f"{key}.name", None)
     del values["seed"]

@@ -1,9 +1,12 @@
-"""Baselines from the batch's own episodes at the same time step. An ended episode counts as 0."""
+"""Baselines from the batch's own episodes at the same time step. An ended episode counts as 0.
+
+With `group_size`, each group takes the place of the batch.
+"""
 
 import numpy as np
 
 from pgrun.estimator.baselines.base import Baseline
-from pgrun.kernels.each import PerRun, PerStep, each_run
+from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
 from pgrun.rollout.batch import Batch
 
 
@@ -13,10 +16,15 @@ def _add_at_each_time(values: PerStep, t: PerStep, sums: PerRun) -> None:
         sums[t[step]] += values[step]
 
 
-def sum_at_each_time(batch: Batch, values: np.ndarray) -> np.ndarray:
-    """[runs, longest episode]: Σ_i values[i,t], over the episodes that last until t."""
-    sums = np.zeros((len(batch.counts), batch.lengths.max()))
-    return _add_at_each_time(batch.layout, values, batch.t, sums)
+def _groups_and_sums(
+    batch: Batch, returns: np.ndarray, size: int | None
+) -> tuple[Layout, np.ndarray]:
+    """A layout with a group as each "run", and [groups, longest episode] of Σ_i G[i,t]."""
+    groups = Layout(
+        batch.lengths, np.full(len(batch.lengths) // size, size) if size else batch.counts
+    )
+    sums = np.zeros((len(groups.counts), batch.lengths.max()))
+    return groups, _add_at_each_time(groups, returns, batch.t, sums)
 
 
 @each_run
@@ -38,10 +46,11 @@ def leave_one_out(t: PerStep, returns: PerStep, sums: PerRun, n: PerRun[int], ou
 
 class BatchMean(Baseline):
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
-        return batch_mean(batch.layout, batch.t, sum_at_each_time(batch, returns), batch.counts)
+        groups, sums = _groups_and_sums(batch, returns, self.context.runs[0].group_size)
+        return batch_mean(groups, batch.t, sums, groups.counts)
 
 
 class LeaveOneOut(Baseline):
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
-        sums = sum_at_each_time(batch, returns)
-        return leave_one_out(batch.layout, batch.t, returns, sums, batch.counts)
+        groups, sums = _groups_and_sums(batch, returns, self.context.runs[0].group_size)
+        return leave_one_out(groups, batch.t, returns, sums, groups.counts)

@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from pgrun.errors import UsageError
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
-from pgrun.estimator.steps import steps_of
+from pgrun.estimator.steps import Steps, per_step, steps_of
 from pgrun.estimator.user_objects import UserObject
 from pgrun.rollout.batch import Batch
 
@@ -20,20 +19,18 @@ class UserBaseline(Baseline):
         )
         self.parts = {"user": self._user}
 
+    def _steps(self, batch: Batch, returns: np.ndarray) -> Steps:
+        return steps_of(batch, returns, self.context.runs[0], self._user.device)
+
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         with torch.no_grad():
-            values = torch.as_tensor(self._user.call("predict", steps_of(batch, self._user.device)))
-        if values.shape != returns.shape:
-            raise UsageError(
-                f"{self._name}.predict must return one value for each step, shape "
-                f"{returns.shape}, but it returned shape {tuple(values.shape)}."
-            )
-        return values.detach().float().cpu().numpy().copy()
+            values = self._user.call("predict", self._steps(batch, returns))
+        return per_step(values, returns, f"{self._name}.predict")
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         user, metrics = self._user, None
         if hasattr(user.instance, "fit"):
-            targets = torch.tensor(returns, device=user.device)
-            metrics = user.call("fit", steps_of(batch, user.device), targets)
+            steps = self._steps(batch, returns)
+            metrics = user.call("fit", steps, steps.returns)
         user.next_batch()
         return {str(k): np.array([torch.as_tensor(v).item()]) for k, v in (metrics or {}).items()}

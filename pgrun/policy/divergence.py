@@ -1,0 +1,78 @@
+"""How far the action distribution moves with the network's outputs: the KL and its curvature."""
+
+import math
+
+import numpy as np
+
+from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
+from pgrun.kernels.link import inlined
+from pgrun.policy.distribution import masked_logit
+
+
+@inlined
+def _log_total(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int) -> float:
+    """log Σ exp z, so that log π[k] = z[k] minus this."""
+    top, total = -math.inf, 0.0
+    for k in range(first, stop):
+        top = max(top, masked_logit(outputs, allowed, k))
+    for k in range(first, stop):
+        total += math.exp(masked_logit(outputs, allowed, k) - top)
+    return top + math.log(total)
+
+
+@each_run
+def _kl(
+    options: np.ndarray, allowed: PerStep, before: PerStep, after: PerStep, mean: PerRun
+) -> None:
+    """A choice: Σ π (log π − log π′).   A real: log(σ′/σ) + (σ² + (μ − μ′)²) / 2σ′² − ½."""
+    total = 0.0
+    for step in range(len(before)):
+        old, new, mask, first = before[step], after[step], allowed[step], 0
+        for count in options:
+            stop = first + count
+            old_total, new_total = (
+                _log_total(old, mask, first, stop),
+                _log_total(new, mask, first, stop),
+            )
+            for k in range(first, stop):
+                log_p = masked_logit(old, mask, k) - old_total
+                total += math.exp(log_p) * (log_p - (masked_logit(new, mask, k) - new_total))
+            first = stop
+        reals = (len(old) - first) // 2
+        for k in range(first, first + reals):
+            growth = np.float64(new[k + reals]) - old[k + reals]
+            shift = (np.float64(old[k]) - new[k]) * math.exp(-new[k + reals])
+            total += growth + 0.5 * (math.expm1(-2 * growth) + shift * shift)
+    mean[0] = total / len(before)
+
+
+def mean_kl(
+    layout: Layout, options: np.ndarray, allowed: np.ndarray, before: np.ndarray, after: np.ndarray
+) -> np.ndarray:
+    """[runs]: KL(before ‖ after), averaged over each run's steps."""
+    return _kl(layout, options, allowed, before, after, np.zeros((len(layout.counts), 1)))[:, 0]
+
+
+@each_run
+def times_curvature(
+    options: np.ndarray, allowed: PerStep, outputs: PerStep, changes: PerStep
+) -> None:
+    """Multiply changes d of the outputs by the mean KL's second derivative there, in place.
+
+    A choice: π (d − π·d).   A real: d/σ² for its mean, and 2d for its log σ.
+    """
+    share = 1 / len(outputs)
+    for step in range(len(outputs)):
+        z, d, mask, first = outputs[step], changes[step], allowed[step], 0
+        for count in options:
+            stop, expected = first + count, 0.0
+            log_total = _log_total(z, mask, first, stop)
+            for k in range(first, stop):
+                expected += math.exp(masked_logit(z, mask, k) - log_total) * d[k]
+            for k in range(first, stop):
+                d[k] = share * math.exp(masked_logit(z, mask, k) - log_total) * (d[k] - expected)
+            first = stop
+        reals = (len(z) - first) // 2
+        for k in range(first, first + reals):
+            d[k] *= share * math.exp(-2 * z[k + reals])
+            d[k + reals] *= share * 2

@@ -1,0 +1,114 @@
+"""`update=natural`: a step along F⁻¹g that changes the policy by a set KL (TRPO; Schulman et al., 2015)."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pgrun.config.schema import Settings
+from pgrun.kernels.each import Layout
+from pgrun.policy.divergence import mean_kl, times_curvature
+from pgrun.updates import batch
+from pgrun.updates.objective import Objective
+from pgrun.updates.optimisers import Optimiser, dots
+
+_TRIES, _AIMED_TRIES = 10, 3
+
+
+def fisher_product(objective: Objective, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """F v = Jᵀ M J v, where J is the network's Jacobian and M the KL's curvature in its outputs."""
+    network, inputs, layout, terms = (
+        objective.network,
+        objective.inputs,
+        objective.layout,
+        objective.terms,
+    )
+    changes = network.jvp(inputs, layout, vector)
+    times_curvature(layout, terms.options, terms.allowed, outputs, changes)
+    return network.vjp(inputs, layout, changes)
+
+
+def conjugate_gradients(
+    product: Callable[[np.ndarray], np.ndarray], target: np.ndarray, layout: Layout, steps: int
+) -> np.ndarray:
+    """For each run, an x with `product(x)` near `target`."""
+    x, residual, direction = np.zeros_like(target), target, target
+    remaining = dots(residual, residual, layout)
+    for _ in range(steps):
+        image = product(direction)
+        distance = _ratio(remaining * (remaining > 1e-12), dots(direction, image, layout))
+        x, residual = x + distance * direction, residual - distance * image
+        earlier, remaining = remaining, dots(residual, residual, layout)
+        direction = residual + _ratio(remaining, earlier) * direction
+    return x
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    """As a column. It is 0 for a run that has nothing left to solve."""
+    return np.where(bottom > 0, top / bottom, 0).astype(np.float32)[:, None]
+
+
+class Rule(batch.Rule):
+    metrics = ("kl",)
+
+    def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:
+        super().__init__(runs, optimiser)
+        self._kl_per_rate = np.array([run.natural.max_kl / run.lr for run in runs])  # for lr_decay
+        self._damping = np.array([[run.natural.damping] for run in runs], np.float32)
+
+    def update(
+        self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        layout, before, max_kl = objective.layout, objective.outputs(), self._kl_per_rate * rates
+        unit = gradient * _ratio(np.ones(len(rates)), np.sqrt(dots(gradient, gradient, layout)))
+        x = conjugate_gradients(
+            lambda v: fisher_product(objective, before, v) + self._damping * v,
+            unit, layout, self.runs[0].natural.cg_steps,
+        )  # fmt: skip
+        # To second order, the KL of a step s is ½ sᵀFs.
+        curvature = dots(x, fisher_product(objective, before, x), layout)
+        return {
+            "kl": _backtrack(objective, before, x * np.sqrt(_ratio(2 * max_kl, curvature)), max_kl)
+        }
+
+
+def _backtrack(
+    objective: Objective, before: np.ndarray, step: np.ndarray, max_kl: np.ndarray
+) -> np.ndarray:
+    """Scale each run's step to just within the KL, halve it until it gains, or else undo it.
+
+    Returns the KL of the step taken.
+    """
+    parameters, terms, layout = objective.network.parameters, objective.terms, objective.layout
+    start, old_log_probs, runs = (
+        parameters.copy(),
+        terms.log_probs.copy(),
+        layout.runs.repeat(layout.lengths),
+    )
+
+    def surrogate(outputs: np.ndarray) -> np.ndarray:
+        """(1/N) Σ (w π′/π + β H), whose gradient at the start is g."""
+        objective.slopes(outputs)  # for the log-probabilities and entropies
+        ratios = np.exp((terms.log_probs - old_log_probs).astype(np.float64))
+        each = terms.weights * ratios + terms.entropy_bonus[runs] * terms.entropy
+        return np.bincount(runs, each, len(max_kl)) / terms.num_episodes - objective.extra_loss(
+            outputs
+        )
+
+    to_beat, chosen, kl = surrogate(before), start.copy(), np.zeros(len(max_kl))
+    searching, was_too_long = step.any(1), np.zeros(len(max_kl), bool)
+    for attempt in range(_TRIES):
+        if not searching.any():
+            break
+        parameters[searching] = (start + step)[searching]
+        after = objective.outputs()
+        tried = mean_kl(layout, terms.options, terms.allowed, before, after)
+        is_within, gains = tried <= max_kl, surrogate(after) > to_beat
+        accepted = searching & is_within & gains
+        chosen[accepted], kl[accepted] = parameters[accepted], tried[accepted]
+        was_too_long |= is_within & ~gains
+        searching &= (kl == 0) | ((kl < 0.8 * max_kl) & ~was_too_long & (attempt < _AIMED_TRIES))
+        # The KL grows about as the square of the step, which says how to correct a miss.
+        aimed = np.nan_to_num(np.sqrt(0.95 * max_kl / tried)).clip(0.5, 1.5)
+        step = step * np.where(was_too_long, 0.5, aimed).astype(np.float32)[:, None]
+    parameters[:] = chosen
+    return kl
