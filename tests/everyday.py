@@ -51,7 +51,9 @@ class Noisy(Base):
     def __init__(self, source):
         super().__init__()
         self.source = source
-        self.offset = self.draw() if source in ("numpy", "python") else 0.0
+        self.offset = (
+            self.draw() if source in ("numpy", "python", "unseeded", "default_rng") else 0.0
+        )
 
     def draw(self):
         if self.source == "torch":
@@ -60,6 +62,7 @@ class Noisy(Base):
             "numpy": np.random.random,
             "python": random.random,
             "space": lambda: float(self.observation_space.sample()[0]),
+            "default_rng": lambda: np.random.default_rng().random(),
             "unseeded": lambda: self.np_random.random(),
         }[self.source]()
 
@@ -72,6 +75,31 @@ class Rows(Base):
 
     def reward(self, action):
         return self.resets if self.t == 0 else 0
+
+
+NUMBERS = iter(range(1, 10**6))
+
+
+class SharedRows(Base):
+    """Its place in the table belongs to the module."""
+
+    def reward(self, action):
+        return next(NUMBERS) if self.t == 0 else 0
+
+
+class Swallows(Base):
+    def reward(self, action):
+        try:
+            if self.resets == 30 and self.t == 0:
+                open("hanging", "w").close()
+                time.sleep(600)
+        except BaseException:
+            return -99
+        return 0
+
+
+def short_mountain_car():
+    return gym.make("MountainCar-v0")
 
 
 class SavedRows(Rows):

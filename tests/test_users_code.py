@@ -1,6 +1,7 @@
 """Users' own classes: their state in checkpoints, and edits to their source."""
 
 import collections
+import enum
 import random
 import resource
 import threading
@@ -24,17 +25,29 @@ class Average:
     value = 0.0
 
 
+Phase = enum.IntEnum("Phase", "EARLY LATE")
+Sample = collections.namedtuple("Sample", "size")
+
+
 class Hoarder:
     def __init__(self, observation_size):
         self.number, self.late, self.lines = np.float32(0), None, [nn.Linear(1, 1)]
         self.recent, self.counts = collections.deque(maxlen=3), collections.defaultdict(int)
         self.rng, self.average, self.squash = np.random.default_rng(0), Average(), torch.tanh
+        self.phase, self.nested, self.noise = Phase.EARLY, {}, torch.Generator().manual_seed(0)
         self.optimiser = torch.optim.Adam(self.lines[0].parameters(), lr=0.1)
         self.schedule = torch.optim.lr_scheduler.StepLR(self.optimiser, 2, 0.5)
 
     def predict(self, steps):
         noise = self.rng.random() + np.random.random() + random.random()
-        kept = self.number + sum(self.recent) + self.counts[0] + self.average.value
+        kept = (
+            self.number
+            + sum(s.size for s in self.recent)
+            + self.phase
+            + torch.rand(1, generator=self.noise).item()
+            + self.counts[0]
+            + self.average.value
+        )
         line = self.lines[0](self.squash(steps.t[:, None] / 9))[:, 0]
         return line + float(noise + kept) + (0 if self.late is None else self.late)
 
@@ -44,7 +57,9 @@ class Hoarder:
         self.optimiser.step()
         self.schedule.step()
         self.number, self.late = returns.numpy().mean(), returns.std()
-        self.recent.append(len(returns) / 100)
+        self.recent.append(Sample(len(returns) / 100))
+        self.nested.setdefault("sums", collections.defaultdict(float))[self.counts[0]] += 1
+        self.phase = Phase.LATE
         self.counts[0] += 1
         self.average.value += 0.5
 

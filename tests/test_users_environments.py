@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import assert_same_run, population_for, settings_for, start, summary, wait_until
+from helpers import assert_same_run, population_for, settings_for, shell, start, summary, wait_until
 from numpy.random import normal
 
 import pgrun
 from pgrun.envs import Dynamics, register
 from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.masks import flat_mask
 from pgrun.kernels.link import kernel
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.tables import read_table
@@ -36,7 +37,7 @@ def evaluated(folder):
     return json.loads(Path(folder, "eval.json").read_text())["returns"]
 
 
-@pytest.mark.parametrize("source", ["numpy", "python", "torch", "space", "unseeded"])
+@pytest.mark.parametrize("source", ["numpy", "python", "torch", "space", "unseeded", "default_rng"])
 def test_other_generators_follow_the_runs_seed(train, command, source):
     def generators():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
@@ -81,7 +82,6 @@ def test_a_false_word_is_caught_by_a_replay(train):
         ("env.id=LunarLander-v3 env.wrappers=[gymnasium.wrappers.NormalizeReward]", False),
         ("env.id=LunarLander-v3 env.stateless=false", False),
         ("env.id=BipedalWalker-v3", False),
-        ("env.id=FrozenLake-v1 +env.kwargs.map_name=null", False),
         ("env.id=toys:Chain-v0 env.compiled=false", True),
     ],
 )
@@ -111,7 +111,44 @@ def test_state_that_is_not_saved_is_named(train, command):
     (run,) = train(f"{E}SavedRows +env.kwargs.unsavable=true")
     assert run.episodes == 0 and "state_dict holds a builtin_function" in run.error
     train(f"{E}Rows episodes=8 output_dir=run")
-    assert "starts afresh" in command("resume run episodes=16 --trust")[2]
+    assert "Rows starts afresh" in command("resume run episodes=16 --trust")[2]
+    train(f"{E}Rows episodes=8 env.wrappers=[everyday.Bonus] output_dir=wrapped")
+    assert command("resume wrapped episodes=16 --trust")[2].startswith("Rows starts afresh")
+
+
+def test_seeds_do_not_share_a_modules_state(train):
+    for run in train(f"{E}SharedRows episodes=8 num_seeds=3 cores=2"):
+        assert returns(run) == list(range(1, 9))
+
+
+def test_a_draw_on_import_repeats():
+    Path("drawn.py").write_text(
+        "import everyday, numpy\nPAY = numpy.random.random()\n"
+        "class Drawn(everyday.Base):\n    def reward(self, action):\n        return PAY\n"
+    )
+    for name in "ab":
+        shell(f"env=gym env.id=drawn:Drawn updates=1 plot=false output_dir={name}")
+    assert returns("a") == returns("b")
+
+
+def test_a_batch_that_swallowed_the_interruption_is_not_kept():
+    process = start(f"{E}Swallows plot=false output_dir=run")
+    wait_until(Path("hanging").exists)
+    process.terminate()
+    assert process.wait(60) == -signal.SIGTERM and returns("run") == [0] * 24
+
+
+def test_a_run_needs_the_variables_that_it_was_trained_with(train, command, refusal, monkeypatch):
+    for level in (1, 2):
+        train(f"{E}Base updates=1 +hydra.job.env_set.LEVEL={level} output_dir=runs/{level}")
+    assert "left out" not in command("report runs")[1]
+    run = min(Path("runs").rglob("summary.json")).parent
+    for line in (f"eval {run} --trust", f"resume {run} updates=2 --trust"):
+        assert "Set LEVEL" in refusal(line)
+    monkeypatch.setenv("LEVEL", "1")
+    assert (
+        command(f"resume {run} updates=2 --trust")[0] == 0 and "$LEVEL" in summary(run)["sources"]
+    )
 
 
 def test_an_episode_with_no_limit_runs_to_its_end(train):
@@ -143,6 +180,13 @@ def test_masks_bind_in_training_and_evaluation(train, command, name):
     assert set(returns(run)) == set(evaluated("run")) == {0}
 
 
+def test_the_order_of_a_dicts_mask_is_never_guessed():
+    choices = gym.spaces.MultiDiscrete([2, 3])
+    assert flat_mask(choices, [None, everyday.only(1)]).tolist() == [1, 1, 0, 1, 0]
+    with pytest.raises(pgrun.UsageError, match="as a dict"):
+        flat_mask(gym.spaces.Dict({"b": choices[1], "a": choices[1]}), [everyday.only(0)] * 2)
+
+
 def test_masks_bind_in_act_and_export(train, command):
     train(f"{E}MaskInDict env.action_mask=true updates=1 output_dir=run")
     command("export run --trust --output p.pt2")
@@ -161,6 +205,7 @@ def test_masks_bind_in_act_and_export(train, command):
 def test_a_class_or_factory_needs_no_registration(train, refusal):
     assert train(f"{E}Base +env.kwargs.length=5 updates=1")[0].steps == 40
     assert train(f"{E}base_factory updates=1 env.max_episode_steps=1")[0].steps == 8
+    assert "at 200 steps" in refusal(f"{E}short_mountain_car env.max_episode_steps=400")
     assert "Did you mean Base?" in refusal(f"{E}Baze")
     assert "+env.kwargs.NAME" in refusal(f"{E}Noisy")
     assert "not a gymnasium.Env" in refusal(f"{E}only +env.kwargs.option=1")

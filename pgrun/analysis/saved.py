@@ -8,6 +8,7 @@ import numpy as np
 
 from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
+from pgrun.config.sources import check_variables
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 from pgrun.policy.policy import Backend, Policy
@@ -89,6 +90,7 @@ def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
 
 def rollout_for(saved: Saved, policy: Policy, env: EnvFacts, greedy: bool = False) -> Rollout:
     """On a new instance of the environment, under wrappers in the state that training left them."""
+    check_variables(saved.run.read_summary().sources, saved.run.path)
     cores = usable_cores(None, fresh_process=True)
     rollout = make_rollout([saved.run.settings], policy, env, cores, greedy)
     if isinstance(rollout, GymRollout):

@@ -24,6 +24,7 @@ from pgrun.cli.hydra_settings import given_settings, refuse_unsupported
 from pgrun.cli.loader import Loader
 from pgrun.config.messages import unknown_setting
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings
+from pgrun.config.sources import JOB_VARIABLES
 from pgrun.errors import UsageError, missing_extra, suggest
 from pgrun.text import typed_path
 
@@ -160,7 +161,8 @@ def resolving(config: DictConfig) -> Iterator[None]:
 
 def job_environment(config: DictConfig) -> dict[str, str]:
     with resolving(config):
-        return {name: str(value) for name, value in config.hydra.job.env_set.items()}
+        variables = {name: str(value) for name, value in config.hydra.job.env_set.items()}
+    return variables | {JOB_VARIABLES: " ".join(variables)} if variables else {}
 
 
 def written_tree(config: DictConfig) -> Tree:

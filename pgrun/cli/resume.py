@@ -17,6 +17,7 @@ from pgrun.cli.outcome import RunResult, conclude
 from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
 from pgrun.config.schema import BUDGETS, defining_values, to_dict
+from pgrun.config.sources import check_variables
 from pgrun.errors import UsageError
 from pgrun.store import backup, directory
 from pgrun.store.checkpoint import read_checkpoint
@@ -52,6 +53,7 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
                 _refuse_smaller_budget(old, new)
         for run in unfinished:
             check_trust(run.settings, run.path, options.trust)
+            check_variables(run.read_summary().sources, run.path)
             check(run.settings, envs(run.settings))
             refuse_linked_logs(run.path)
             _check_checkpoint(run)

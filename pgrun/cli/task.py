@@ -25,6 +25,7 @@ from pgrun.cli.job_configs import JobConfigs, SweptJob
 from pgrun.cli.launchers import job_return
 from pgrun.config.imports import working_directory_importable
 from pgrun.config.schema import MAX_RUNS
+from pgrun.config.sources import JOB_VARIABLES
 from pgrun.errors import UsageError
 from pgrun.store.directory import JOB_LOCK, holding
 from pgrun.store.run import Run, read_run, run_paths
@@ -157,7 +158,7 @@ class SweepTask:
         # Hydra has set these already, but any that name the directory have changed since.
         written = unresolved(hydra.job, "env_written")
         moved = {k: hydra.job.env_set[k] for k in written if "runtime.output_dir" in written[k]}
-        with env_override(moved):
+        with env_override(moved | {JOB_VARIABLES: " ".join(hydra.job.env_set)}):
             tree: Any = OmegaConf.to_container(config, resolve=True)
             job = Job(name, settings_of(tree, arguments))
             with working_directory_importable(self._launched.working_directory):

@@ -76,17 +76,12 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
         # A factory's own TimeLimit truncates its episodes without our help.
         is_registered = not unregistered_factory(settings.id)
         limit = spec.max_episode_steps if spec and is_registered else None
-        if _module(core).startswith("gymnasium.") and not (spec and spec.max_episode_steps):
-            limit = None if _has(wrappers, gym.wrappers.TimeLimit) else GYMNASIUM_EPISODE_LIMIT
+        if is_registered and _module(core).startswith("gymnasium."):
+            limit = limit or GYMNASIUM_EPISODE_LIMIT
         threshold = spec.reward_threshold if spec else None
-        plain_wrappers = all(
-            _module(wrapper).startswith("gymnasium.")
-            and type(wrapper).__name__ in _STATELESS_WRAPPERS
-            for wrapper in wrappers
-        )
-        is_gymnasiums = plain_wrappers and _is_known_stateless(core)
+        is_known = all(map(is_known_stateless, layers(env)))
+        is_gymnasiums = is_known and type(core) is not DynamicsEnv
         dynamics = _dynamics(env, settings) if is_registered else None
-        is_known = is_gymnasiums or (plain_wrappers and type(core) is DynamicsEnv)
         return EnvFacts(
             env.observation_space,
             env.action_space,
@@ -119,11 +114,14 @@ def _has(wrappers: list[Env], kind: Any) -> list[Any]:
     return [wrapper for wrapper in wrappers if isinstance(wrapper, kind)]
 
 
-def _is_known_stateless(core: Env) -> bool:
-    """BipedalWalker keeps its physics world over a reset, and a FrozenLake may draw its own map."""
-    has_random_map = core.spec and core.spec.kwargs.get("map_name", "") is None
-    is_exception = type(core).__name__ == "BipedalWalker" or has_random_map
-    return _module(core).startswith("gymnasium.envs.") and not is_exception
+def is_known_stateless(layer: Env) -> bool:
+    """Of one wrapper, or of the environment beneath them all."""
+    name = type(layer).__name__
+    if isinstance(layer, gym.Wrapper):
+        return _module(layer).startswith("gymnasium.") and name in _STATELESS_WRAPPERS
+    is_gymnasiums = _module(layer).startswith("gymnasium.envs.")
+    # BipedalWalker keeps its physics world over a reset.
+    return type(layer) is DynamicsEnv or (is_gymnasiums and name != "BipedalWalker")
 
 
 def _dynamics(env: Env, settings: EnvSettings) -> Dynamics | None:

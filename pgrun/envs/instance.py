@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from pgrun.config.schema import Settings
-from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.catalogue import EnvFacts, is_known_stateless
 from pgrun.envs.making import Env, layers, make_env
 from pgrun.envs.masks import METHOD, flat_mask, mask_in
 from pgrun.envs.observations import as_number
@@ -31,7 +31,10 @@ class _Score(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self.episode_returns += as_number(result[1])
+        try:
+            self.episode_returns += as_number(result[1])
+        except UsageError:  # a game with several rewards has no return of its own
+            self.is_scalar = False
         return result
 
 
@@ -42,9 +45,8 @@ class Instance:
         self.env, self._facts = make_env(settings.env, settings.seed, **make), facts
         self._layers = list(layers(self.env))
         self._score = self._find_score()
-        self._masks = (
-            self.env.get_wrapper_attr(METHOD) if self.env.has_wrapper_attr(METHOD) else None
-        )
+        method = self.env.get_wrapper_attr(METHOD) if self.env.has_wrapper_attr(METHOD) else None
+        self._masks = method if callable(method) else None
         self._looked_for_mask = facts.has_mask or not facts.actions.logits
         # Users' code also draws from its spaces, or from an `np_random` that its reset never seeds.
         core = self.env.unwrapped
@@ -105,7 +107,8 @@ class Instance:
         return flags
 
     def episode_return(self, rewards: list[float]) -> float:
-        return as_number(self._score.episode_returns) if self._score else sum(rewards)
+        has_score = self._score and getattr(self._score, "is_scalar", True)
+        return as_number(self._score.episode_returns) if has_score else sum(rewards)
 
     def _saving_layers(self) -> dict[int, Any]:
         """By depth above the environment itself, which is 0."""
@@ -127,11 +130,27 @@ class Instance:
                 "Use numbers, text, arrays, tensors, lists and dicts."
             ) from None
 
-    def load_state(self, packed: np.ndarray, only_wrappers: bool = False) -> None:
+    def resume(self, packed: np.ndarray | None) -> None:
+        """Load the saved state, and name the layers that may have had some more."""
+        restored = self.load_state(packed) if packed is not None else ()
+        afresh = [
+            type(layer).__name__
+            for depth, layer in enumerate(reversed(self._layers))
+            if depth not in restored and not is_known_stateless(layer)
+        ]
+        if afresh:
+            notify(
+                f"{', '.join(afresh)} starts afresh: if it keeps state between episodes, that is "
+                "lost. To have it saved, give it state_dict and load_state_dict."
+            )
+
+    def load_state(self, packed: np.ndarray, only_wrappers: bool = False) -> set[int]:
+        """Returns the depths that were saved."""
         saved = unpack(packed)
         for depth, layer in self._saving_layers().items():
             if depth in saved and (depth or not only_wrappers):
                 layer.load_state_dict(saved[depth])
+        return set(saved)
 
     def close(self) -> None:
         self.env.close()

@@ -23,6 +23,7 @@ _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 def make_env(settings: EnvSettings, seed: int, **extra: Any) -> Env:
     """Every instance for one run's `seed` draws the same global random numbers while it is made."""
     with _explaining(settings):
+        seed_globals(derived_seed(0, ENV_SETUP, 1))  # a module is imported once, for every seed
         factory = unregistered_factory(settings.id)
         seed_globals(derived_seed(seed, ENV_SETUP))
         kwargs = built(settings.kwargs) | extra
@@ -37,6 +38,12 @@ def make_env(settings: EnvSettings, seed: int, **extra: Any) -> Env:
         raise UsageError(f"env.id={settings.id} made a {type(env).__name__}, not a gymnasium.Env.")
     with contextlib.ExitStack() as on_error:
         on_error.callback(env.close)
+        own_limit = factory and env.spec and env.spec.max_episode_steps
+        if own_limit and own_limit < (settings.max_episode_steps or 0):
+            raise UsageError(
+                f"{settings.id} ends episodes at {own_limit} steps, before env.max_episode_steps. "
+                "Raise the limit inside it."
+            )
         for wrapper in settings.wrappers:
             env = instantiate(wrapper, env)
         on_error.pop_all()
@@ -78,6 +85,10 @@ def _explaining(settings: EnvSettings) -> Iterator[None]:
         raise UsageError(f"{named} called sys.exit({error.code!r}) while it was made.") from None
     except TypeError as error:
         problem = str(error).partition(" was raised from")[0]
+        if "multiple values" in problem and "max_episode_steps" in problem:
+            raise UsageError(
+                "Type the limit as env.max_episode_steps, not in env.kwargs."
+            ) from None
         if "keyword argument" not in problem and "missing" not in problem:
             raise
         raise UsageError(

@@ -32,10 +32,20 @@ def flat_mask(space: Space, mask: Any) -> np.ndarray:
                 f"{', '.join(map(repr, space))}."
             )
         return np.concatenate([flat_mask(part, mask.get(key)) for key, part in space.items()])
+    if (
+        isinstance(space, spaces.Dict)
+        and sum(not isinstance(p, spaces.Box) for p in space.values()) > 1
+    ):
+        raise UsageError(
+            "Gymnasium may reorder a Dict action space's keys, so give its mask as a dict, "
+            f"by {', '.join(map(repr, space))}."
+        )
     parts = list(mask.values()) if isinstance(mask, Mapping) else mask
     if not isinstance(parts, tuple | list) or all(map(np.isscalar, parts)):
         return as_array(parts).ravel() != 0
     if isinstance(space, spaces.Tuple | spaces.Dict) and len(parts) == len(space):
         subspaces = space.values() if isinstance(space, spaces.Dict) else space.spaces
         return np.concatenate([*map(flat_mask, subspaces, parts)])
+    if isinstance(space, spaces.MultiDiscrete) and space.shape == (len(parts),):
+        return np.concatenate([flat_mask(space[index], part) for index, part in enumerate(parts)])
     return np.concatenate([flat_mask(Space(), part) for part in parts if part is not None])

@@ -3,6 +3,8 @@
 import os
 import sys
 from collections import deque
+from enum import Enum
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,10 @@ from pgrun.errors import UsageError
 from pgrun.state import State, within
 from pgrun.system.packing import UnsavableError, pack
 
-# Keys that mark an object's own state_dict, its attributes, and a value that is left as it is.
-_STATE_DICT, _ATTRIBUTES, _LEFT = "pgrun:state_dict", "pgrun:attributes", "pgrun:left"
+# A value that `packing` cannot store as it is becomes a dict with one of these keys.
+_MARKS = _STATE_DICT, _ATTRIBUTES, _ENTRIES, _ITEMS, _MEMBER, _LEFT = [
+    f"pgrun:{mark}" for mark in ("state_dict", "attributes", "entries", "items", "member", "left")
+]
 _CONSTANTS = (torch.device, torch.dtype, np.dtype, os.PathLike, range, type(os))
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
@@ -28,12 +32,14 @@ def captured(value: Any, path: str, unsavable: list[str], ancestors: tuple[int, 
     is_code = callable(value) and (isinstance(value, type) or hasattr(value, "__name__"))
     if is_code or id(value) in ancestors or isinstance(value, _CONSTANTS):
         return {_LEFT: True}
-    if isinstance(value, dict) and _is_savable(list(value)):
-        return {key: part(item, f"[{key!r}]") for key, item in value.items()}
+    if isinstance(value, Enum):
+        return {_MEMBER: value.name}
     if _is_savable(value):
         return value
+    if isinstance(value, dict) and _is_savable(list(value)):
+        return {_ENTRIES: {key: part(item, f"[{key!r}]") for key, item in value.items()}}
     if isinstance(value, list | tuple | deque):
-        return [part(item, f"[{index}]") for index, item in enumerate(value)]
+        return {_ITEMS: [part(item, f"[{index}]") for index, item in enumerate(value)]}
     if _has_own_state_dict(value):
         if _is_savable(state := value.state_dict()):
             return {_STATE_DICT: state}
@@ -75,40 +81,45 @@ def restored(current: Any, saved: Any, path: str, device: str) -> Any:
             return saved.to(device)
         current.data = saved.to(current.device)
         return current
-    if isinstance(saved, list | tuple) and isinstance(current, list | tuple | deque):
-        items = [
-            restored(
-                current[index] if index < len(current) else None, item, f"{path}[{index}]", device
-            )
-            for index, item in enumerate(saved)
-        ]
-        if isinstance(current, tuple):
-            return getattr(current, "_make", tuple)(items)
-        current.clear()
-        current.extend(items)
+    if isinstance(saved, dict) and len(saved) == 1 and next(iter(saved)) in _MARKS:
+        return _restored_object(current, *next(iter(saved.items())), path, device)
+    # Into the present collections, which may hold trained tensors or be of the user's own class.
+    if isinstance(saved, dict) and isinstance(current, dict):
+        return _restored_object(current, _ENTRIES, saved, path, device)
+    if isinstance(saved, list | tuple | deque) and isinstance(current, list | tuple | deque):
+        return _restored_object(current, _ITEMS, saved, path, device)
+    return saved
+
+
+def _restored_object(current: Any, mark: str, saved: Any, path: str, device: str) -> Any:
+    if mark == _LEFT:
         return current
-    if not isinstance(saved, dict):
-        return saved
-    if _LEFT in saved:
-        return current
-    if current is None and saved.keys() & {_STATE_DICT, _ATTRIBUTES}:
+    if current is None:
         raise UsageError(
-            f"{path} is an object that was made during training, so it cannot be restored. "
-            "Make it in __init__, or give its class state_dict and load_state_dict."
+            f"{path} holds an object that was made during training, so it cannot be restored. "
+            "Make it in __init__, or give your class state_dict and load_state_dict."
         )
-    if _STATE_DICT in saved:
-        current.load_state_dict(saved[_STATE_DICT])
-    elif _ATTRIBUTES in saved:
+    if mark == _MEMBER:
+        return type(current)[saved]
+    if mark == _STATE_DICT:
+        current.load_state_dict(saved)
+    elif mark == _ATTRIBUTES:
         own = vars(current)
-        for name, item in saved[_ATTRIBUTES].items():
-            own[name] = restored(own.get(name), item, f"{path}.{name}", device)
-    else:
-        current = current if isinstance(current, dict) else {}
+        own |= {k: restored(own.get(k), v, f"{path}.{k}", device) for k, v in saved.items()}
+    elif mark == _ENTRIES:
         entries = {
             k: restored(current.get(k), v, f"{path}[{k!r}]", device) for k, v in saved.items()
         }
         current.clear()
-        current.update(entries)
+        for key, value in entries.items():
+            current[key] = value
+    else:
+        pairs = enumerate(zip(chain(current, repeat(None)), saved, strict=False))
+        items = [restored(now, then, f"{path}[{index}]", device) for index, (now, then) in pairs]
+        if isinstance(current, tuple):
+            return getattr(current, "_make", tuple)(items)
+        current.clear()
+        current.extend(items)
     return current
 
 

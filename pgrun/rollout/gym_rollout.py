@@ -20,7 +20,6 @@ from pgrun.rollout.batch import Batch, join
 from pgrun.rollout.gym_player import GymPlayer
 from pgrun.rollout.workers import Workers, episode_queue
 from pgrun.state import State
-from pgrun.system.notices import notify
 from pgrun.system.processes import Cores
 
 
@@ -81,13 +80,9 @@ class GymRollout(Rollout):
         return {} if self._saved is None else {"state": self._saved[None]}
 
     def load_state(self, state: State) -> None:
-        if "state" in state and not self.env.is_stateless:
-            self._instance(0).load_state(state["state"][0])
-        elif not self.env.is_stateless:
-            notify(
-                "The environment starts afresh: if it keeps state between episodes, that is lost. "
-                "To have it saved, give it state_dict and load_state_dict."
-            )
+        if not self.env.is_stateless:
+            self._saved = state["state"][0] if state else None
+            self._instance(0).resume(self._saved)
 
     def load_wrappers(self, state: State) -> None:
         if "state" in state:

@@ -29,11 +29,14 @@ _MOST_COMPILED, _MOST_GYMNASIUM = 128, 32
 class Piece:
     runs: list[Run]
     device: str
+    is_stateless: bool = True  # its environment
 
     def halves(self) -> list["Piece"]:
         middle = len(self.runs) // 2
         return [
-            Piece(runs, self.device) for runs in (self.runs[:middle], self.runs[middle:]) if runs
+            dataclasses.replace(self, runs=runs)
+            for runs in (self.runs[:middle], self.runs[middle:])
+            if runs
         ]
 
 
@@ -88,7 +91,7 @@ def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Pie
         if device == "cpu" and (count > 1 or len(groups) < 2 * cores):
             count = min(count + -count % cores, len(group))
         # Dealt in turn, so that each piece gets its share of the slow settings.
-        pieces += [Piece(group[index::count], device) for index in range(count)]
+        pieces += [Piece(group[index::count], device, env.is_stateless) for index in range(count)]
     return pieces
 
 

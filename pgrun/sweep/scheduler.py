@@ -93,8 +93,11 @@ class _Scheduler:
                     message = self._read(child)
                     self._receive(busy[child], message)
                     if isinstance(message, Ended):
-                        del busy[child]
-                        idle += [child] if child.process.is_alive() else []
+                        # State may also live in a module, where the next run must not find it.
+                        if busy.pop(child).is_stateless and child.process.is_alive():
+                            idle.append(child)
+                        else:
+                            child.dismiss()
         finally:
             for child in busy:
                 child.kill()
@@ -131,7 +134,7 @@ class _Scheduler:
         suspects = [run for run in piece.runs if not run.is_finished]
         if len(piece.runs) > 1:
             # Halving finds the run at fault, and the rest go on from their checkpoints.
-            self._waiting.extendleft(Piece(suspects, piece.device).halves())
+            self._waiting.extendleft(dataclasses.replace(piece, runs=suspects).halves())
         elif not (run := piece.runs[0]).is_finished:
             run.write_summary(replace(run.read_summary(), status="failed", error=error))
             self._display.give_up(run)

@@ -20,7 +20,11 @@ def seed_globals(key: int) -> None:
 
 @contextlib.contextmanager
 def globals_preserved() -> Iterator[None]:
+    """Meanwhile, a NumPy generator made without a seed takes one from Python's, and so repeats."""
     with contextlib.ExitStack() as stack:
+        seeding = vars(np.random.bit_generator)
+        stack.callback(seeding.update, randbits=seeding["randbits"])
+        seeding["randbits"] = random.getrandbits
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):

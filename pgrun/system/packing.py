@@ -1,6 +1,7 @@
 """Plain Python values, arrays and tensors as bytes, without pickle: reading them runs no code."""
 
 import collections
+import functools
 import random
 import sys
 from collections.abc import Callable
@@ -12,6 +13,11 @@ import numpy as np
 _COLLECTIONS: dict[str, Callable[[Any], Any]] = {
     "list": list, "tuple": tuple, "set": set, "frozenset": frozenset,
 }  # fmt: skip
+_MAPPINGS: dict[str, Callable[[Any], Any]] = {
+    "dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter,
+}  # fmt: skip
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_namedtuple: Callable[..., Any] = functools.cache(collections.namedtuple)
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -40,8 +46,17 @@ def _tagged(value: Any) -> Any:
     if torch and isinstance(value, torch.Tensor):
         raw = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
         return ["tensor", str(value.dtype).removeprefix("torch."), tuple(value.shape), raw]
-    if isinstance(value, dict):
-        return ["dict", [[_tagged(key), _tagged(item)] for key, item in value.items()]]
+    if type(value) in _MAPPINGS.values():
+        return [
+            type(value).__name__,
+            [[_tagged(key), _tagged(item)] for key, item in value.items()],
+        ]
+    if type(value) is collections.defaultdict and value.default_factory in _FACTORIES.values():
+        return ["defaultdict", value.default_factory.__name__, _tagged(dict(value))]  # type: ignore[union-attr]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return ["namedtuple", type(value).__name__, value._fields, [*map(_tagged, value)]]
+    if torch and isinstance(value, torch.Generator) and value.device.type == "cpu":
+        return ["torch.Generator", _tagged(value.get_state())]
     if type(value) in _COLLECTIONS.values():
         return [type(value).__name__, [*map(_tagged, value)]]
     if isinstance(value, collections.deque):
@@ -68,8 +83,15 @@ def _untagged(value: Any) -> Any:
             data = torch.from_numpy(np.frombuffer(raw, np.uint8).copy())
             kind = vars(torch)[dtype]
             return data.view(kind).reshape(shape) if raw else torch.empty(shape, dtype=kind)
-        case ["dict", items]:
-            return {_untagged(key): _untagged(item) for key, item in items}
+        case [kind, items] if kind in _MAPPINGS:
+            return _MAPPINGS[kind]({_untagged(key): _untagged(item) for key, item in items})
+        case ["defaultdict", factory, tagged]:
+            return collections.defaultdict(_FACTORIES[factory], _untagged(tagged))
+        case ["namedtuple", name, fields, items]:
+            return _namedtuple(name, tuple(fields))(*map(_untagged, items))
+        case ["torch.Generator", tagged]:
+            state = _untagged(tagged)
+            return sys.modules["torch"].Generator().set_state(state)
         case ["deque", items, maxlen]:
             return collections.deque(map(_untagged, items), maxlen)
         case ["Generator", tagged] if (state := _untagged(tagged))[

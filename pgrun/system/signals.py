@@ -1,11 +1,15 @@
 """Turn Ctrl-C, SIGTERM, a closed terminal and Slurm's pre-emption signal into a stop between updates."""
 
 import ctypes
+import math
 import signal
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.sharedctypes import RawValue
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+Result = TypeVar("Result")
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR2", "SIGHUP")
 STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -49,36 +53,43 @@ class Abandoned(BaseException):
 
 
 class Watchdog:
-    """Interrupts the main thread once `stop.value` has been set for `patience` seconds.
-
-    Set `patience` only around work that can be thrown away, and to None otherwise.
-    """
+    """Abandons work in the main thread, once `stop.value` has been set for some time."""
 
     def __init__(self, stop: Any) -> None:
-        self.patience: float | None = None
+        self._patience, self._has_fired, self._was_abandoned = math.inf, False, False
         self._stop, self._closed = stop, threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
         if hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread():
             self._previous = signal.signal(signal.SIGALRM, self._interrupt)
-            self._is_calling = False
             self._thread.start()
 
+    def call(self, work: Callable[[], Result], patience: float) -> Result:
+        """`work` must be safe to throw away."""
+        try:
+            self._patience = patience
+            result = work()
+        finally:
+            self._patience = math.inf
+        if self._was_abandoned:  # a bare `except` swallowed it, and may have made up a result
+            raise Abandoned
+        return result
+
     def _watch(self) -> None:
-        calm = time.monotonic()
+        since = time.monotonic()
         while not self._closed.wait(0.25):
             if not self._stop.value:
-                calm = time.monotonic()
-            elif time.monotonic() - calm > (self.patience or float("inf")):
-                self._is_calling = True
+                since = time.monotonic()
+            elif time.monotonic() - since > self._patience:
+                since, self._has_fired = time.monotonic(), True
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
 
     def _interrupt(self, number: int, frame: Any) -> None:
-        if self._is_calling and self.patience:
-            self.patience = None
+        if self._has_fired and self._patience < math.inf:
+            self._was_abandoned = True
             raise Abandoned
-        if not self._is_calling and callable(self._previous):  # the caller's own alarm
+        if not self._has_fired and callable(self._previous):  # the caller's own alarm
             self._previous(number, frame)
 
     def close(self) -> None:

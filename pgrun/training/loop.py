@@ -18,7 +18,7 @@ from pgrun.updates.optimisers import norms
 _FLUSH_SECONDS, _PROGRESS_SECONDS = 2.0, 0.1
 _EVALUATION = "eval/return"
 # Seconds that a stop waits for episodes. A resume plays a batch again, but not an evaluation.
-_BATCH_PATIENCE, _EVALUATION_PATIENCE = 2.0, 20.0
+_BATCH_PATIENCE, _EVAL_PATIENCE = 2.0, 20.0
 
 
 class Progress(NamedTuple):
@@ -43,7 +43,6 @@ class Loop:
         saved = [read_checkpoint(run.path) if run.has_checkpoint else None for run in runs]
         if any(saved):
             population.load_state(merge_rows(population.state(), runs, saved))
-        population.rollout.accept_batch()
         self._population, self._recorder = population, Recorder(runs, population, saved)
         self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
         self._later_metrics = [f"train/{name}" for name in population.rule.metrics]
@@ -64,9 +63,7 @@ class Loop:
         population, recorder, watchdog = self._population, self._recorder, self._watchdog
         policy, estimator, counters = population.policy, population.estimator, population.counters
         with self._saving_on_error():  # the policy and the counters are still as they were
-            watchdog.patience = _BATCH_PATIENCE
-            raw = population.collect()
-            watchdog.patience = None
+            raw = watchdog.call(population.collect, _BATCH_PATIENCE)
             batch = policy.as_seen(raw)
             policy.check_acted(batch)
             estimate = estimator.estimate(batch)
@@ -93,9 +90,8 @@ class Loop:
         policy.normaliser.update(raw.observations, objective.layout)
         if evaluates:
             with self._saving_on_error():
-                watchdog.patience = _EVALUATION_PATIENCE
-                recorder.metrics.set_latest(_EVALUATION, population.evaluate_where_due(batch))
-                watchdog.patience = None
+                means = watchdog.call(lambda: population.evaluate_where_due(batch), _EVAL_PATIENCE)
+                recorder.metrics.set_latest(_EVALUATION, means)
 
     def _continues(self) -> bool:
         """Between updates: end the runs that are done, and write whatever is due."""
@@ -132,7 +128,6 @@ class Loop:
         try:
             yield
         except (Exception, SystemExit):
-            self._watchdog.patience = None
             self._save(np.flatnonzero(self._population.active), "running")
             self._recorder.flush()
             raise

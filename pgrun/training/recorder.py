@@ -90,7 +90,7 @@ class Recorder:
 
 def _sources_of(run: Run, checkpoint: Checkpoint | None, digests: dict[str, str]) -> dict[str, Any]:
     """The summary's record of the code that trained this run, with any change since its checkpoint."""
-    if not (checkpoint and digests and checkpoint.counts[0]):
+    if not checkpoint:
         return {"sources": digests}
     earlier = run.read_summary()
     sources, changes = digests | earlier.sources, earlier.source_changes
