@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from typing import Any
+from unittest.mock import patch
 
 import gymnasium as gym
 from timing import PGRUN, time_pgrun
@@ -15,29 +16,28 @@ import pgrun
 SWEEP = "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2"
 
 
-class Stopwatch(gym.Wrapper):
-    seconds = 0.0
-
-    def step(self, action: Any) -> Any:
-        began = time.perf_counter()
-        result = self.env.step(action)
-        Stopwatch.seconds += time.perf_counter() - began
-        return result
-
-    def reset(self, **options: Any) -> Any:
-        began = time.perf_counter()
-        result = self.env.reset(**options)
-        Stopwatch.seconds += time.perf_counter() - began
-        return result
-
-
 def share_inside_the_environment(line: str) -> float:
-    fixed = ["cores=1", "plot=false", f"env.wrappers=[{__name__}.Stopwatch]"]
+    """Timed at its outermost wrapper. One more wrapper would change how pgrun treats it."""
+    inside = 0.0
+
+    def stopwatch(method: Any) -> Any:
+        def timed(*arguments: Any, **options: Any) -> Any:
+            nonlocal inside
+            inside -= time.perf_counter()
+            result = method(*arguments, **options)
+            inside += time.perf_counter()
+            return result
+
+        return timed
+
+    fixed, outermost = ["cores=1", "plot=false"], gym.wrappers.TimeLimit
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         pgrun.train([*line.split(), *fixed, "steps=1", f"output_dir={folder}/warm"])
-        Stopwatch.seconds = 0.0
-        (run,) = pgrun.train([*line.split(), *fixed, f"output_dir={folder}/timed"])
-    return Stopwatch.seconds / run.seconds
+        with patch.multiple(
+            outermost, step=stopwatch(outermost.step), reset=stopwatch(outermost.reset)
+        ):
+            (run,) = pgrun.train([*line.split(), *fixed, f"output_dir={folder}/timed"])
+    return inside / run.seconds
 
 
 def peak_megabytes(line: str) -> float:

@@ -46,7 +46,7 @@ class ActionAdapter:
         start = self._next[is_box]
         stop = self._next[is_box] = start + math.prod(shape)
         if isinstance(space, spaces.Discrete):
-            return lambda flat: int(flat[start])
+            return lambda flat: int(flat.item(start))
         if np.dtype(dtype).kind == "f":
             return lambda flat: flat[start:stop].astype(dtype).reshape(shape)
         return lambda flat: np.rint(flat[start:stop]).astype(dtype).reshape(shape)

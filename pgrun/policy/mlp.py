@@ -66,14 +66,14 @@ class CompiledMlp(Network):
 
     def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:
         outputs = np.empty((len(inputs), self.num_outputs), np.float32)
-        if len(inputs) < 2 * self._part_steps:
+        if self._is_one_job(layout, len(inputs)):
             return _forward(layout, self.for_thread(), self.parameters, self._runs, inputs, outputs)
         self._share(_forward, self._parts(layout), inputs, outputs)
         return outputs
 
     def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
         gradient = np.zeros(self.parameters.shape, np.float32)
-        if len(inputs) < 2 * self._part_steps:
+        if self._is_one_job(layout, len(inputs)):
             return _vjp(
                 layout, self.for_thread(), self.parameters, self._runs, inputs, slopes, gradient
             )
@@ -86,6 +86,12 @@ class CompiledMlp(Network):
         outputs, parts = np.empty((len(inputs), self.num_outputs), np.float32), self._parts(layout)
         self._share(_jvp, parts, inputs, outputs, direction[parts.runs])
         return outputs
+
+    def _is_one_job(self, layout: Layout, steps: int) -> bool:
+        """Whether there is nothing to split or share, which is far quicker to see than to work out."""
+        if steps >= 2 * self._part_steps and self.threads.count == 1:
+            steps = layout.lengths.max() * layout.counts.max()  # no run has more
+        return steps < 2 * self._part_steps
 
     def _parts(self, layout: Layout) -> Layout:
         """Each run's steps in 1, 2, 4, … even parts, whatever the threads, so that sums repeat."""

@@ -1,9 +1,11 @@
 """Episodes of a Gymnasium environment, one after another in this process."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 
+import gymnasium as gym
 import numpy as np
 
 from pgrun.config.schema import ENDLESS_STEPS, Settings
@@ -35,11 +37,19 @@ def _act(
     sampler: Sampler,
     rng: np.ndarray,
     bounded: np.ndarray,
-    log: Batch,
+    observations: np.ndarray,
+    outputs: np.ndarray,
+    allowed: np.ndarray,
+    actions: np.ndarray,
     row: int,
-) -> bool:
-    outputs_for(policy, 0, log.observations[row : row + 1], log.outputs[row : row + 1])
-    return sample(sampler, log.outputs[row], log.allowed[row], rng, log.actions[row], bounded)
+) -> float:
+    """Returns the action's first number, or NaN if the network has broken down.
+
+    It takes only the log's arrays that it needs, since each costs time at every step.
+    """
+    outputs_for(policy, 0, observations[row : row + 1], outputs[row : row + 1])
+    is_sound = sample(sampler, outputs[row], allowed[row], rng, actions[row], bounded)
+    return bounded[0] if is_sound else math.nan
 
 
 class GymPlayer:
@@ -52,10 +62,15 @@ class GymPlayer:
         self._env, self.sampler = env, sampler
         self._policy = Policy([settings], env.observation_shape, env.actions, Backend(settings))
         self._flatten = observation_flattener(env.observation_space)
+        space = env.observation_space
+        self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
         self._unflatten = ActionAdapter(env.action_space).unflatten
         self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
         self._log = empty_batch(env, 1, 1)
-        self._act_kernel: Callable[..., bool] | None = None
+        self._compiled = (
+            self._policy.compiled() if isinstance(self._policy.network, CompiledMlp) else None
+        )
+        self._act_kernel: Callable[..., float] | None = None
 
     def play(
         self,
@@ -88,19 +103,23 @@ class GymPlayer:
         self._log = enlarged(self._env, self._log, steps, episodes)
         self._act = self._actor()
 
-    def _actor(self) -> Callable[[int], bool]:
-        """Acts on the observation in a row of the log."""
+    def _actor(self) -> Callable[[int], float]:
+        """Acts on the observation in a row of the log, as `_act` does."""
         log = self._log
-        if isinstance(self._policy.network, CompiledMlp):
-            arguments = self._policy.compiled(), self.sampler, self._rng, self._bounded, log
+        if self._compiled:
+            arguments = (
+                self._compiled, self.sampler, self._rng, self._bounded,
+                log.observations, log.outputs, log.allowed, log.actions,
+            )  # fmt: skip
             self._act_kernel = self._act_kernel or unchecked(_act, *arguments, 0)
             return functools.partial(self._act_kernel, *arguments)
         forward = self._policy.frozen()
 
-        def act(row: int) -> bool:
+        def act(row: int) -> float:
             log.outputs[row] = forward(log.observations[row : row + 1], _ONE_STEP)
             outputs, allowed, action = log.outputs[row], log.allowed[row], log.actions[row]
-            return _sample(self.sampler, outputs, allowed, self._rng, action, self._bounded)
+            is_sound = _sample(self.sampler, outputs, allowed, self._rng, action, self._bounded)
+            return self._bounded[0] if is_sound else math.nan
 
         return act
 
@@ -110,19 +129,33 @@ class GymPlayer:
             self._make_room(0, episode + 1)
         flatten, unflatten, bounded = self._flatten, self._unflatten, self._bounded
         step, limit, has_mask = instance.env.step, self._env.max_episode_steps, self._env.has_mask
+        is_discrete = isinstance(self._env.action_space, gym.spaces.Discrete)
         observation, info = instance.reset(key)
         act, observations, rewards, terminated = self._act, self._log.observations, [], False
+        numbers, size, is_vector = (
+            observations.reshape(-1).data,
+            observations.shape[1],
+            self._is_vector,
+        )
         for row in range(first_row, first_row + (limit or ENDLESS_STEPS)):
             if row == len(observations):
                 self._make_room(row + 1, 0)
                 act, observations = self._act, self._log.observations
-            observations[row] = flatten(observation)
+                numbers = observations.reshape(-1).data
+            if is_vector:
+                try:  # it checks the shape and dtype and copies, in half of NumPy's time
+                    numbers[row * size : row * size + size] = observation
+                except (TypeError, ValueError, NotImplementedError):
+                    is_vector = self._is_vector = False
+            if not is_vector:
+                observations[row] = flatten(observation)
             if has_mask:
                 self._log.allowed[row] = instance.mask(observation, info)
-            if not act(row):
+            if math.isnan(first := act(row)):
                 rewards.append(0.0)
                 break
-            observation, reward, terminated, truncated, info = step(unflatten(bounded))
+            action = int(first) if is_discrete else unflatten(bounded)
+            observation, reward, terminated, truncated, info = step(action)
             rewards.append(float(reward) if isinstance(reward, float) else as_number(reward))
             if terminated or truncated:
                 break
