@@ -87,6 +87,15 @@ def test_no_seed_counts_twice(report):
     assert column(rows, "seeds") == [1] and "1 left out" in output
 
 
+def test_one_seed_with_two_curves_is_no_repeat(report):
+    for seed in range(2):
+        write_run("runs/before", "", seed, [1] * 10)
+        write_run("runs/edited_data", "", seed, [5] * 10)
+    rows, output = report()
+    assert sorted(column(rows, "iqm")) == [1, 5] and column(rows, "seeds") == [2, 2]
+    assert "left out" not in output and "Best:" not in output
+
+
 def test_environments_are_ranked_apart(report):
     write_run("runs/a", "env=cartpole", 0, [100] * 10)
     write_run("runs/b", "env=acrobot", 0, [-100] * 20)

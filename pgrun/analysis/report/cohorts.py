@@ -1,10 +1,13 @@
 """Which runs are the same experiment, and which experiments can be ranked against each other."""
 
 import dataclasses
+import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from pgrun.analysis.report.budgets import converted, reached_budget, spelled_budget
 from pgrun.analysis.report.curves import Budget, History
@@ -53,6 +56,14 @@ class Experiment:
         self.repeats += seed in self.seeds
         self.seeds[seed] = max(history, self.seeds.get(seed, history), key=_completeness)
 
+    def contradicts(self, history: History) -> bool:
+        if not (other := self.seeds.get(history.run.settings.seed)):
+            return False
+        ours, theirs = history.returns.values, other.returns.values
+        shared = min(len(ours), len(theirs))
+        # A spreadsheet may have rounded one of them.
+        return not np.allclose(ours[:shared], theirs[:shared], rtol=1e-4, atol=0)
+
     def identity_but_for_budget(self) -> str:
         return _identity(item for item in self.values.items() if item[0] not in BUDGETS)
 
@@ -95,7 +106,13 @@ def split_into_cohorts(histories: Sequence[History], unit: str | None) -> list[C
         values |= {
             f"code.{module}": history.summary.sources.get(module) for module in sorted(edited)
         }
-        experiments.setdefault(_identity(values.items()), Experiment(values)).add(history)
+        # One seed with two curves means a change that no setting shows, as in a data file.
+        for version in itertools.count(2):
+            experiment = experiments.setdefault(_identity(values.items()), Experiment(values))
+            if not experiment.contradicts(history):
+                break
+            values = values | {"code.unrecorded_version": version}
+        experiment.add(history)
 
     members = defaultdict(list)
     for experiment in experiments.values():
