@@ -25,6 +25,8 @@ RECIPES = {
     "env=inverted_pendulum": (3, 950),
     "env=halfcheetah": (3, 900),
     "env=hopper": (3, 800),
+    "experiment=natural env=hopper": (3, 2500),
+    "experiment=natural env=lunarlander gamma=0.999": (3, 250),
 }
 
 
