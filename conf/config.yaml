@@ -18,6 +18,7 @@ env:
   compiled: true
   action_mask: false
   stateless: null  # true only for environments that pgrun knows
+  log_info: []
 
 net:
   _target_: null

@@ -87,6 +87,7 @@ def as_episodes(batches):
         lengths=np.array([len(trajectory) for trajectory in episodes]),
         episode_returns=np.zeros(len(episodes)),
         terminated=finals < 0,
+        info=np.empty((len(episodes), 0)),
         final_observations=np.eye(3, dtype=np.float32)[finals],
     )
 

@@ -17,6 +17,8 @@ MAX_PARAMETERS = 200_000_000
 MAX_BATCH_VALUES = 2_000_000_000
 # An episode with no limit that lasts this long is taken to be endless.
 ENDLESS_STEPS = 1_000_000
+# The key of `info` that is logged without being asked for.
+SUCCESS = "is_success"
 _HUGE = 1e30
 
 Returns = Literal["total", "to_go", "discounted_to_go"]
@@ -29,6 +31,9 @@ Budget = Annotated[int, Meta(ge=1, le=10**15)]
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Steps = Annotated[int, Meta(ge=1, le=10**9)]
 Widths = Annotated[list[Annotated[int, Meta(ge=1, le=16_384)]], Meta(max_length=64)]
+InfoKey = Annotated[
+    str, Meta(pattern=r'^[^,"\r\n]{1,100}\Z', description="a name with no comma or quotation mark")
+]
 
 # Typing any setting of a set replaces all that the recipe gave for it.
 BUDGETS = ("episodes", "steps", "updates")
@@ -55,6 +60,7 @@ class EnvSettings(_Section, frozen=True, kw_only=True):
     compiled: bool
     action_mask: bool
     stateless: bool | None = None
+    log_info: Annotated[list[InfoKey], Meta(max_length=100)] = []
 
 
 class NetSettings(Plugin, frozen=True, kw_only=True):
@@ -208,6 +214,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}
+        if isinstance(env.get("log_info"), str):
+            tree["env"]["log_info"] = [env["log_info"]]
     if type(tree.get("output_dir")) in (int, float):
         tree["output_dir"] = str(tree["output_dir"])
     try:

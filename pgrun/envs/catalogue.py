@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from pgrun.config.schema import EnvSettings
+from pgrun.config.schema import SUCCESS, EnvSettings
 from pgrun.envs import acrobot, cartpole, corridor, mountain_car, pendulum  # noqa: F401 (registers)
 from pgrun.envs.action_spaces import ActionAdapter
 from pgrun.envs.actions import Actions
@@ -48,6 +48,7 @@ class EnvFacts:
     max_episode_steps: int | None
     solved_at: float | None
     has_mask: bool
+    info_keys: tuple[str, ...]  # to read at each episode's end
     dynamics: Dynamics | None  # None where Gymnasium's own object must be stepped
     is_gymnasiums: bool  # wrappers and all, and known to depend only on its seed and actions
     is_stateless: bool  # known or said to be
@@ -90,6 +91,7 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
             max_episode_steps=settings.max_episode_steps or limit,
             solved_at=threshold if settings.solved_at is None else settings.solved_at,
             has_mask=settings.action_mask,
+            info_keys=tuple(dict.fromkeys([*settings.log_info, *[SUCCESS] * (not is_known)])),
             dynamics=dynamics,
             is_gymnasiums=is_gymnasiums,
             modules=(

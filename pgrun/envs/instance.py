@@ -8,6 +8,7 @@ import numpy as np
 
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts, is_known_stateless
+from pgrun.envs.info import InfoReader
 from pgrun.envs.making import Env, layers, make_env
 from pgrun.envs.masks import METHOD, flat_mask, mask_in
 from pgrun.envs.observations import as_number
@@ -44,7 +45,7 @@ class Instance:
     def __init__(self, settings: Settings, facts: EnvFacts, **make: Any) -> None:
         self.env, self._facts = make_env(settings.env, settings.seed, **make), facts
         self._layers = list(layers(self.env))
-        self._score = self._find_score()
+        self._score, self.read_info = self._find_score(), InfoReader(facts.info_keys)
         method = self.env.get_wrapper_attr(METHOD) if self.env.has_wrapper_attr(METHOD) else None
         self._masks = method if callable(method) else None
         self._looked_for_mask = facts.has_mask or not facts.actions.logits

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     episode_returns: PerEpisode  # undiscounted
     terminated: PerEpisode  # false where only a time limit ended the episode
     final_observations: PerEpisode
+    info: PerEpisode  # [episodes, keys]: the user's own metrics, NaN where there was none
 
     counts: PerRun  # N, the number of episodes
 
@@ -65,6 +66,7 @@ def empty_batch(env: EnvFacts, steps: int, episodes: int) -> Batch:
         episode_returns=np.empty(episodes),
         terminated=np.empty(episodes, bool),
         final_observations=np.empty((episodes, env.observation_size), np.float32),
+        info=np.empty((episodes, len(env.info_keys))),
         counts=np.empty(0, np.int64),
     )
 

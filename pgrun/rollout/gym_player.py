@@ -168,4 +168,6 @@ class GymPlayer:
         log.lengths[episode], log.terminated[episode] = len(rewards), bool(terminated)
         log.episode_returns[episode] = instance.episode_return(rewards)
         log.final_observations[episode] = flatten(observation)
+        if self._env.info_keys:
+            log.info[episode] = instance.read_info(info)
         return len(rewards)

@@ -4,21 +4,23 @@ import csv
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import defining_values
+from pgrun.config.schema import SUCCESS, defining_values
 from pgrun.errors import UsageError
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
-from pgrun.store.files import append, writing
+from pgrun.store.files import append, write_whole, writing
 from pgrun.store.links import plain_file, unshare
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary, own_events
-from pgrun.store.tables import EPISODE_COLUMNS
+from pgrun.store.tables import EPISODE_COLUMNS, INFO
 from pgrun.text import csv_bytes
+
+_SUCCESS_COLUMN = f",{INFO}{SUCCESS}".encode()
 
 
 class LogRows(NamedTuple):
@@ -26,6 +28,7 @@ class LogRows(NamedTuple):
 
     returns: np.ndarray
     lengths: np.ndarray
+    info: np.ndarray  # [episodes, keys]
     totals: np.ndarray  # [updates, 3]: episodes, steps and updates so far
     tags: list[str]
     metrics: np.ndarray  # [updates, tags]
@@ -34,16 +37,15 @@ class LogRows(NamedTuple):
 class RunLog:
     """Opening a log cuts away whatever was written after the checkpoint, which will be replayed."""
 
-    def __init__(self, run: Run, checkpoint: Checkpoint | None) -> None:
-        self._folder = run.path
+    def __init__(self, run: Run, checkpoint: Checkpoint | None, info_keys: Sequence[str]) -> None:
+        self._folder, self._info_keys = run.path, info_keys
         self._episodes, self._steps, _ = checkpoint.counts if checkpoint else (0, 0, 0)
         earlier = own_events(present := os.listdir(run.path))
         self._sizes = dict.fromkeys([EPISODES, UPDATES, *earlier], 0)
-        if checkpoint:
-            check_logs(run.path, checkpoint)
+        saved = check_logs(run.path, checkpoint) if checkpoint else {}
         for name in self._sizes.keys() & present:
             if facts := plain_file(path := run.path / name):
-                size = min(checkpoint.log_sizes.get(name, 0) if checkpoint else 0, facts.st_size)
+                size = min(saved.get(name, 0), facts.st_size)
                 with writing(path):
                     unshare(path)
                     os.truncate(path, size)
@@ -56,8 +58,23 @@ class RunLog:
         self._append(
             self._events, events.opening(self._steps + 1) + events.hyperparameters(settings)
         )
-        if not self._sizes[EPISODES]:
-            self._append(EPISODES, csv_bytes([EPISODE_COLUMNS]))
+        if checkpoint and self._sizes[EPISODES] > checkpoint.log_sizes.get(EPISODES, 0):
+            self._rewrite_episodes(
+                lambda header, body: (
+                    header.removesuffix(_SUCCESS_COLUMN),
+                    body.replace(b",\n", b"\n"),
+                )
+            )
+        if self._sizes[EPISODES]:
+            self._info_tags = self._header(EPISODES)[len(EPISODE_COLUMNS) :]
+        else:
+            asked = [key for key in info_keys if key != SUCCESS or key in run.settings.env.log_info]
+            self._info_tags = [INFO + key for key in asked]
+            self._append(EPISODES, csv_bytes([[*EPISODE_COLUMNS, *self._info_tags]]))
+
+    def _header(self, name: str) -> list[str]:
+        with open(self._folder / name, encoding="utf-8", newline="") as file:
+            return next(csv.reader(file))
 
     def _append(self, name: str, content: bytes) -> None:
         append(self._folder / name, content)
@@ -65,41 +82,73 @@ class RunLog:
 
     def append(self, rows: LogRows, seconds: float) -> None:
         """Log what happened in the last `seconds`."""
-        returns, lengths, counts, tags, metrics = rows
+        returns, lengths, _, counts, tags, metrics = rows
         numbers, steps = (
             self._episodes + 1 + np.arange(len(returns)),
             self._steps + lengths.cumsum(),
         )
-        self._append(EPISODES, _rows("%d,%d,%.12g,%d", [numbers, steps, returns, lengths]))
+        info = self._info_columns(rows.info)
+        cells = [numbers, steps, returns, lengths, *info.T]
+        self._append(EPISODES, _rows("%d,%d,%.12g,%d" + ",%.12g" * info.shape[1], cells))
 
         columns = dict(zip(tags, metrics.T, strict=True))
         if self._sizes[UPDATES]:  # an earlier release may have begun it, with other columns
-            with open(self._folder / UPDATES, encoding="utf-8", newline="") as file:
-                begun = next(csv.reader(file))[3:]
+            begun = self._header(UPDATES)[3:]
             columns = {tag: columns.get(tag, np.full(len(counts), np.nan)) for tag in begun}
         else:
             self._append(UPDATES, csv_bytes([["update", "episode", "steps", *tags]]))
         cells = [counts[:, 2], *counts.T[:2], *columns.values()]
-        text = _rows("%d,%d,%d" + ",%.6g" * len(columns), cells)
-        self._append(UPDATES, text.replace(b"nan", b""))
+        self._append(UPDATES, _rows("%d,%d,%d" + ",%.6g" * len(columns), cells))
 
         now, speed = time.time(), (steps[-1] - self._steps) / seconds
 
         def scalars(names: Sequence[str], at: np.ndarray, values: np.ndarray) -> bytes:
             return events.scalars(names, at, values, now - (steps[-1] - at) / speed)
 
-        missing = np.isnan(metrics)
-        always = ~missing.any(0)
+        def without_gaps(names: Sequence[str], at: np.ndarray, values: np.ndarray) -> bytes:
+            missing = np.isnan(values)
+            always = ~missing.any(0)
+            parts = (
+                [scalars(list(itertools.compress(names, always)), at, values[:, always])]
+                if always.any()
+                else []
+            )
+            for index in np.flatnonzero(~always & ~missing.all(0)).tolist():
+                rows = ~missing[:, index]
+                parts.append(scalars([names[index]], at[rows], values[rows, index, None]))
+            return b"".join(parts)
+
         parts = [
             scalars(["episode/return", "episode/length"], steps, np.array([returns, lengths]).T),
-            scalars(list(itertools.compress(tags, always)), counts[:, 1], metrics[:, always]),
+            without_gaps(self._info_tags, steps, info) if self._info_tags else b"",
+            without_gaps(tags, counts[:, 1], metrics),
             scalars(["speed/steps_per_second"], steps[-1:], np.array([[speed]])),
         ]
-        for index in np.flatnonzero(~always & ~missing.all(0)).tolist():
-            rows = ~missing[:, index]
-            parts.append(scalars([tags[index]], counts[rows, 1], metrics[rows, index, None]))
         self._append(self._events, b"".join(parts))
         self._episodes, self._steps = int(numbers[-1]), int(steps[-1])
+
+    def _info_columns(self, info: np.ndarray) -> np.ndarray:
+        """In the file's order. From the first episode that tells of success, silence counts as failure."""
+        columns = {INFO + key: values for key, values in zip(self._info_keys, info.T, strict=True)}
+        if (success := columns.get(INFO + SUCCESS)) is not None:
+            is_known = np.logical_or.accumulate(~np.isnan(success)) | (
+                INFO + SUCCESS in self._info_tags
+            )
+            success[is_known & np.isnan(success)] = 0
+            if is_known[-1] and INFO + SUCCESS not in self._info_tags:
+                # An environment may first give it when it first succeeds.
+                self._info_tags.append(INFO + SUCCESS)
+                self._rewrite_episodes(
+                    lambda header, body: (header + _SUCCESS_COLUMN, body.replace(b"\n", b",\n"))
+                )
+        nothing = np.full(len(info), np.nan)
+        return np.reshape([columns.get(tag, nothing) for tag in self._info_tags], (-1, len(info))).T
+
+    def _rewrite_episodes(self, change: Callable[[bytes, bytes], tuple[bytes, bytes]]) -> None:
+        header, _, body = (self._folder / EPISODES).read_bytes().partition(b"\n")
+        content = b"\n".join(change(header, body))
+        write_whole(self._folder / EPISODES, content, durable=bool(body))
+        self._sizes[EPISODES] = len(content)
 
     def write_final_return(self, summary: Summary) -> None:
         """For the HParams table. It follows the checkpoint, so a longer budget later replaces it."""
@@ -118,7 +167,7 @@ def _rows(row_format: str, columns: list[np.ndarray]) -> bytes:
     cells: list[float] = [0] * (len(columns) * len(columns[0]))
     for index, column in enumerate(columns):
         cells[index :: len(columns)] = column.tolist()
-    return (row_format.encode() + b"\n") * len(columns[0]) % tuple(cells)
+    return ((row_format.encode() + b"\n") * len(columns[0]) % tuple(cells)).replace(b"nan", b"")
 
 
 def refuse_linked_logs(folder: Path) -> None:
@@ -126,20 +175,30 @@ def refuse_linked_logs(folder: Path) -> None:
         plain_file(folder / name)
 
 
-def check_logs(folder: Path, checkpoint: Checkpoint) -> None:
-    """Resuming cuts the CSV files by size, so they must still be as they were written."""
-    episodes, steps, updates = checkpoint.counts
-    for name, start in ((EPISODES, f"{episodes},{steps},"), (UPDATES, f"{updates},{episodes},")):
-        size, path = checkpoint.log_sizes.get(name, 0), folder / name
-        tail = b""
-        if path.exists():
-            with open(path, "rb") as file:
-                file.seek(max(size - 4096, 0))
-                tail = file.read(min(size, 4096))
-        if episodes and not (
-            tail.endswith(b"\n") and tail.splitlines()[-1].startswith(start.encode())
-        ):
+def check_logs(folder: Path, checkpoint: Checkpoint) -> dict[str, int]:
+    """The sizes that resuming cuts the logs to. The CSV files must still be as they were written."""
+    (episodes, steps, updates), sizes = checkpoint.counts, dict(checkpoint.log_sizes)
+    if not episodes:
+        return sizes | {EPISODES: 0}
+    widened = sizes.get(EPISODES, 0) + len(_SUCCESS_COLUMN) + episodes  # since the checkpoint
+    for name, candidates, start in (
+        (EPISODES, [sizes.get(EPISODES, 0), widened], f"{episodes},{steps},"),
+        (UPDATES, [sizes.get(UPDATES, 0)], f"{updates},{episodes},"),
+    ):
+        if not (fitting := [size for size in candidates if _ends_row(folder / name, size, start)]):
             raise UsageError(
-                f"{path} is missing, or was changed or saved again since the checkpoint. "
+                f"{folder / name} is missing, or was changed or saved again since the checkpoint. "
                 "Restore the file that pgrun wrote to resume this run."
             )
+        sizes[name] = fitting[0]
+    return sizes
+
+
+def _ends_row(path: Path, size: int, start: str) -> bool:
+    """Whether the file's first `size` bytes end with a whole row that has this start."""
+    if not path.exists() or path.stat().st_size < size:
+        return False
+    with open(path, "rb") as file:
+        file.seek(max(size - 4096, 0))
+        tail = file.read(min(size, 4096))
+    return tail.endswith(b"\n") and tail.splitlines()[-1].startswith(start.encode())

@@ -12,8 +12,10 @@ from pgrun.store.run import UPDATES
 from pgrun.store.spreadsheet import parse_numbers
 from pgrun.text import shown_path
 
+# Metrics follow these, under names that hold a slash.
 EPISODE_COLUMNS = ["episode", "steps", "episode_return", "episode_length"]
-_UPDATE_COLUMNS = ["update", "episode", "steps"]  # then the metrics, whose names hold a slash
+_UPDATE_COLUMNS = ["update", "episode", "steps"]
+INFO = "info/"
 _COUNTS = {"update", "episode", "steps", "episode_length"}
 
 Table = dict[str, np.ndarray]
@@ -35,18 +37,23 @@ def read_table(path: Path, is_complete: bool = True) -> Table:
         raise UsageError(f"Cannot read {shown_path(path)}: {error}.") from None
 
 
-def _is_ours(name: str) -> bool:
-    return name in (*EPISODE_COLUMNS, *_UPDATE_COLUMNS) or "/" in name
+def _is_metric(name: str, needed: list[str]) -> bool:
+    return "/" in name if needed is _UPDATE_COLUMNS else name.startswith(INFO)
 
 
 def _as_written(text: str, needed: list[str]) -> Table | None:
     """The quick way, for a file in pgrun's own form."""
     header, _, body = text.partition("\n")
     names = header.split(",")
-    is_updates = names[:3] == _UPDATE_COLUMNS and all("/" in name for name in names[3:])
-    if not (is_updates or names == EPISODE_COLUMNS) or names[0] != needed[0] or not body.strip():
+    first = _UPDATE_COLUMNS if needed is _UPDATE_COLUMNS else EPISODE_COLUMNS
+    metrics = names[len(first) :]
+    if (
+        names[: len(first)] != first
+        or not all(_is_metric(name, needed) for name in metrics)
+        or not body.strip()
+    ):
         return None
-    if is_updates:
+    if metrics:
         body = body.replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
     with contextlib.suppress(ValueError):
         columns = np.loadtxt(io.StringIO(body), delimiter=",", comments=None, ndmin=2).T
@@ -60,7 +67,7 @@ def _as_saved_again(text: str, needed: list[str]) -> Table:
     places = {
         name: names.index(name)
         for name in names
-        if _is_ours(name) and (needed is _UPDATE_COLUMNS or name in EPISODE_COLUMNS)
+        if name in (*EPISODE_COLUMNS, *needed) or _is_metric(name, needed)
     }
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     lines, rows = [], []

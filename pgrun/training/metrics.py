@@ -51,6 +51,7 @@ class MetricsBuffer:
         self._others: dict[str, np.ndarray] = {}  # the metrics that only some settings have
         self._returns: list[np.ndarray] = []
         self._lengths: list[np.ndarray] = []
+        self._info: list[np.ndarray] = []
 
     @property
     def is_full(self) -> bool:
@@ -77,6 +78,7 @@ class MetricsBuffer:
             self._others = {tag: np.empty(self._rows.shape) for tag in others}
         self._returns.append(batch.episode_returns)
         self._lengths.append(batch.lengths)
+        self._info.append(batch.info)
         for tag, values in others.items():
             self.set_latest(tag, values)
         if "train/extra_loss" in others:
@@ -90,8 +92,8 @@ class MetricsBuffer:
         if not (count := len(self._returns)):
             return
         rows = self._rows[:count].copy()
-        returns, lengths = np.concatenate(self._returns), np.concatenate(self._lengths)
-        self._rows[:count], self._returns, self._lengths = 0, [], []
+        returns, lengths, info = map(np.concatenate, (self._returns, self._lengths, self._info))
+        self._rows[:count], self._returns, self._lengths, self._info = 0, [], [], []
 
         is_logged = (rows["batch_size"] > 0) & (rows["updates"] <= last_updates)
         runs = np.arange(rows.shape[1])
@@ -105,5 +107,6 @@ class MetricsBuffer:
         for run in np.flatnonzero(is_logged.any(0)).tolist():
             episodes, updates = order[bounds[run] : bounds[run + 1]], is_logged[:, run]
             yield run, LogRows(
-                returns[episodes], lengths[episodes], totals[updates, run], [*columns], table[updates, run]
+                returns[episodes], lengths[episodes], info[episodes],
+                totals[updates, run], [*columns], table[updates, run],
             )  # fmt: skip

@@ -24,7 +24,10 @@ class Recorder:
         self._runs, self._population = runs, population
         self.metrics = MetricsBuffer(population.counters)
         self.snapshots = Snapshots(population.policy, population.counters, saved)
-        self._logs = [RunLog(run, checkpoint) for run, checkpoint in zip(runs, saved, strict=True)]
+        self._logs = [
+            RunLog(run, checkpoint, population.env.info_keys)
+            for run, checkpoint in zip(runs, saved, strict=True)
+        ]
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
         digests = source_digests(population.settings, population.env.modules)
         self._sources = [_sources_of(run, c, digests) for run, c in zip(runs, saved, strict=True)]
