@@ -44,9 +44,10 @@ class Actions:
         return self.options.cumsum() - self.options
 
     def check_mask(self, mask: np.ndarray) -> None:
-        if len(mask) != self.logits:
+        """Of one step, or of many."""
+        if mask.shape[-1] != self.logits:
             raise UsageError(
                 f"The action mask has {len(mask)} flags, but the action space has {self.logits} options."
             )
-        if not all(np.logical_or.reduceat(mask, self._first_logits).tolist()):
+        if 0 in np.logical_or.reduceat(mask, self._first_logits, -1).tobytes():
             raise UsageError("The action mask allows no action, in an episode that has not ended.")

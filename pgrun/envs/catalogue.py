@@ -8,27 +8,17 @@ from typing import Any
 import gymnasium as gym
 
 from pgrun.config.schema import SUCCESS, EnvSettings
-from pgrun.envs import acrobot, cartpole, corridor, mountain_car, pendulum  # noqa: F401 (registers)
 from pgrun.envs.action_spaces import ActionAdapter
 from pgrun.envs.actions import Actions
+from pgrun.envs.compilable import dynamics_for
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
-from pgrun.envs.making import Env, layers, make_env, unregistered_factory
+from pgrun.envs.making import Env, layers, make_env, made_at_random, unregistered_factory
 from pgrun.envs.observations import observation_shape
 from pgrun.system.generators import globals_preserved
 
 # For those of Gymnasium's own that register no limit, such as CliffWalking, which can be endless.
 GYMNASIUM_EPISODE_LIMIT = 1000
 
-# Keyed by class, not id, so that another id for the same physics gains too, and a subclass does not.
-COMPILED = {
-    "gymnasium.envs.classic_control.cartpole.CartPoleEnv": cartpole.DYNAMICS,
-    "gymnasium.envs.classic_control.acrobot.AcrobotEnv": acrobot.DYNAMICS,
-    "gymnasium.envs.classic_control.pendulum.PendulumEnv": pendulum.DYNAMICS,
-    "gymnasium.envs.classic_control.mountain_car.MountainCarEnv": mountain_car.DISCRETE,
-    "gymnasium.envs.classic_control.continuous_mountain_car.Continuous_MountainCarEnv": (
-        mountain_car.CONTINUOUS
-    ),
-}
 # Gymnasium's wrappers that carry nothing over a reset, and call no function of the user's.
 _STATELESS_WRAPPERS = {
     "ClipAction", "ClipReward", "DelayObservation", "DiscretizeAction", "DiscretizeObservation",
@@ -72,7 +62,9 @@ class EnvFacts:
 
 def inspect_env(settings: EnvSettings) -> EnvFacts:
     with globals_preserved(), contextlib.closing(make_env(settings, seed=0)) as env:
-        *wrappers, core = layers(env)
+        # Each seed then has a task of its own, such as a random map, which one table cannot hold.
+        varies = bool(settings.kwargs) and made_at_random(seed=0)
+        core = env.unwrapped
         spec = gym.registry.get(core.spec.id) if core.spec else None
         # A factory's own TimeLimit truncates its episodes without our help.
         is_registered = not unregistered_factory(settings.id)
@@ -82,7 +74,8 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
         threshold = spec.reward_threshold if spec else None
         is_known = all(map(is_known_stateless, layers(env)))
         is_gymnasiums = is_known and type(core) is not DynamicsEnv
-        dynamics = _dynamics(env, settings) if is_registered else None
+        dynamics = dynamics_for(env, settings) if is_registered and not varies else None
+        unasked = core.dynamics.logged if isinstance(core, DynamicsEnv) else ()
         return EnvFacts(
             env.observation_space,
             env.action_space,
@@ -91,7 +84,9 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
             max_episode_steps=settings.max_episode_steps or limit,
             solved_at=threshold if settings.solved_at is None else settings.solved_at,
             has_mask=settings.action_mask,
-            info_keys=tuple(dict.fromkeys([*settings.log_info, *[SUCCESS] * (not is_known)])),
+            info_keys=tuple(
+                dict.fromkeys([*settings.log_info, *unasked, *[SUCCESS] * (not is_known)])
+            ),
             dynamics=dynamics,
             is_gymnasiums=is_gymnasiums,
             modules=(
@@ -102,18 +97,14 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
                 dynamics or (is_known if settings.stateless is None else settings.stateless)
             ),
             normalises_observations=any(
-                wrapper.update_running_mean
-                for wrapper in _has(wrappers, gym.wrappers.NormalizeObservation)
+                isinstance(layer, gym.wrappers.NormalizeObservation) and layer.update_running_mean
+                for layer in layers(env)
             ),
         )
 
 
 def _module(layer: Env) -> str:
     return type(layer).__module__
-
-
-def _has(wrappers: list[Env], kind: Any) -> list[Any]:
-    return [wrapper for wrapper in wrappers if isinstance(wrapper, kind)]
 
 
 def is_known_stateless(layer: Env) -> bool:
@@ -124,26 +115,3 @@ def is_known_stateless(layer: Env) -> bool:
     is_gymnasiums = _module(layer).startswith("gymnasium.envs.")
     # BipedalWalker keeps its physics world over a reset.
     return type(layer) is DynamicsEnv or (is_gymnasiums and name != "BipedalWalker")
-
-
-def _dynamics(env: Env, settings: EnvSettings) -> Dynamics | None:
-    """Compiled dynamics, provided that nothing could make the environment differ from them."""
-    core = env.unwrapped
-    if not settings.compiled or settings.action_mask or settings.wrappers:
-        return None
-    if not core.spec or core.spec.kwargs:
-        return None
-    if {*map(type, layers(env))} - {
-        gym.wrappers.TimeLimit,
-        gym.wrappers.OrderEnforcing,
-        type(core),
-    }:
-        return None
-    if type(core) is DynamicsEnv:
-        core.rehearse()
-        return core.dynamics
-    # A factory function might have changed the object that it returns.
-    is_plain = isinstance(core.spec.entry_point, type) or str(core.spec.entry_point).endswith(
-        f":{type(core).__name__}"
-    )
-    return COMPILED.get(f"{type(core).__module__}.{type(core).__name__}") if is_plain else None

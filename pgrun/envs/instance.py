@@ -10,7 +10,7 @@ from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts, is_known_stateless
 from pgrun.envs.info import InfoReader
 from pgrun.envs.making import Env, layers, make_env
-from pgrun.envs.masks import METHOD, flat_mask, mask_in
+from pgrun.envs.masks import METHOD, UNUSED_MASK, flat_mask, mask_in
 from pgrun.envs.observations import as_number
 from pgrun.errors import UsageError
 from pgrun.system.generators import seed_globals
@@ -90,9 +90,7 @@ class Instance:
         ):
             raise UsageError(f"The environment's reset returned no info: {OLD_GYM}")
         if not self._looked_for_mask and (self._masks or mask_in(*result) is not None):
-            notify(
-                "The environment offers an action mask that is not in use. Add env.action_mask=true."
-            )
+            notify(UNUSED_MASK)
         self._looked_for_mask = True
         return result
 

@@ -11,7 +11,7 @@ from pgrun.config.imports import built, import_module, instantiate
 from pgrun.config.schema import EnvSettings
 from pgrun.errors import UsageError, missing_extra, suggest
 from pgrun.kernels.randomness import ENV_SETUP, derived_seed
-from pgrun.system.generators import seed_globals
+from pgrun.system.generators import drew_since_seeding, seed_globals
 
 Env = gym.Env[Any, Any]
 
@@ -48,6 +48,11 @@ def make_env(settings: EnvSettings, seed: int, **extra: Any) -> Env:
             env = instantiate(wrapper, env)
         on_error.pop_all()
     return env
+
+
+def made_at_random(seed: int) -> bool:
+    """Whether `make_env`, called just now with this seed, drew any random number."""
+    return drew_since_seeding(derived_seed(seed, ENV_SETUP))
 
 
 def unregistered_factory(env_id: str) -> Any:

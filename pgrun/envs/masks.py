@@ -11,6 +11,7 @@ from pgrun.envs.observations import as_array
 from pgrun.errors import UsageError
 
 KEY, METHOD = "action_mask", "action_masks"
+UNUSED_MASK = "The environment offers an action mask that is not in use. Add env.action_mask=true."
 
 
 def mask_in(*holders: Any) -> Any:

@@ -57,7 +57,7 @@ def kernel(function: Function, **replace: Any) -> Function:
         if _is_random(value, names):
             raise UsageError(
                 "Compiled dynamics must draw from their `rng` argument, or seeds would not repeat. "
-                "Use pgrun.envs.uniform, normal or integer."
+                "Use pgrun.envs.uniform, normal, integer, poisson or exponential."
             )
         if isinstance(value, ModuleType):
             return link_module(value, names)

@@ -50,3 +50,27 @@ def normal(rng: np.ndarray) -> float:
     """A standard normal draw (Box-Muller)."""
     radius = math.sqrt(-2.0 * math.log(1.0 - uniform(rng, 0.0, 1.0)))
     return radius * math.cos(uniform(rng, 0.0, 2.0 * math.pi))
+
+
+def exponential(rng: np.ndarray, mean: float) -> float:
+    """The wait for an event that comes, on average, once in `mean`."""
+    return -mean * math.log(1.0 - uniform(rng, 0.0, 1.0))
+
+
+def poisson(rng: np.ndarray, mean: float) -> int:
+    """A count of events. One uniform draw is spent on the likeliest count, then on its neighbours."""
+    if not 0 <= mean <= 1e9:
+        raise ValueError("poisson needs a mean from 0 to 1e9")
+    low = high = int(mean)
+    p_low = p_high = math.exp(low * math.log(max(mean, 1)) - mean - math.lgamma(low + 1.0))
+    left = uniform(rng, 0.0, 1.0) - p_low
+    while left >= 0:
+        high, p_high = high + 1, p_high * mean / (high + 1)
+        if (left := left - p_high) < 0:
+            return high
+        if low:
+            low, p_low = low - 1, p_low * low / mean
+            left -= p_low
+        if p_high < 1e-30:  # all that is left is rounding
+            return int(mean)
+    return low

@@ -6,7 +6,9 @@ import functools
 import numpy as np
 
 from pgrun.config.schema import ENDLESS_STEPS
+from pgrun.envs.adapted import adapt
 from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.masks import UNUSED_MASK
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import Function, kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
@@ -23,6 +25,7 @@ from pgrun.rollout.episode_loop import (
     sort_steps,
     start,
 )
+from pgrun.system.notices import notify
 
 _STEP_COST = 500  # of sampling and physics, in the multiply-adds that `Threads` counts
 
@@ -30,8 +33,11 @@ _STEP_COST = 500  # of sampling and physics, in the multiply-adds that `Threads`
 class _Buffers:
     """One thread's games and log, which grow as needed."""
 
-    def __init__(self, env: EnvFacts) -> None:
-        self._env, self.log = env, empty_batch(env, 0, 0)
+    def __init__(self, env: EnvFacts, parameters: np.ndarray) -> None:
+        assert env.dynamics
+        self._env, self._parameters, self.log = env, parameters, empty_batch(env, 0, 0)
+        self._state_size = env.dynamics.state_size
+        self._logged = [env.dynamics.logged[key] for key in env.info_keys]
         self.games = self._new_games(np.empty(0, np.int64))
 
     def make_room(self, steps: int, episodes: int) -> None:
@@ -42,28 +48,41 @@ class _Buffers:
             self.games = games._replace(episode_of_row=rows, order=np.empty_like(rows))
 
     def _new_games(self, rows: np.ndarray) -> Games:
-        assert self._env.dynamics
         episodes = len(self.log.lengths)
         runs, playing = np.empty((2, episodes), np.int64)
         env_streams, action_streams = np.empty((2, episodes, 1), np.uint64)
-        states = np.empty((episodes, self._env.dynamics.state_size))
+        states = np.empty((episodes, self._state_size))
         limit, action = self._env.max_episode_steps or 0, np.empty(self._env.actions.size)
-        return Games(limit, runs, states, env_streams, action_streams, playing, action, rows, rows)
+        return Games(
+            limit,
+            self._parameters,
+            runs,
+            states,
+            env_streams,
+            action_streams,
+            playing,
+            action,
+            rows,
+            rows,
+        )
 
     def batch(self, steps: int, episodes: int) -> Batch:
+        if self._logged:
+            self.log.info[:episodes] = self.games.states[:episodes, self._logged]
+        if self._env.has_mask:
+            self._env.actions.check_mask(self.log.allowed[:steps])
         return take(self.log, self.games.order[:steps], np.arange(episodes))
 
 
 class _DynamicsRollout(Rollout):
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
+        assert env.dynamics
+        self._functions, self._parameters = adapt(env.dynamics, env.observation_space)
+        if env.dynamics.mask and not env.has_mask:
+            notify(UNUSED_MASK)
         self._expected_length = float(env.likely_length)
         self._none = np.zeros(len(policy.network.parameters), np.int64)
-
-    def _linked(self, function: Function) -> Function:
-        dynamics = self.env.dynamics
-        assert dynamics
-        return kernel(function, reset=dynamics.reset, step=dynamics.step, observe=dynamics.observe)
 
     @abc.abstractmethod
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
@@ -94,10 +113,12 @@ class CompiledRollout(_DynamicsRollout):
             policy.network.threads,
             policy.network.step_cost + _STEP_COST,
         )
-        self._for_thread = functools.cache(lambda thread: (_Buffers(env), policy.compiled(thread)))
+        self._for_thread = functools.cache(
+            lambda thread: (_Buffers(env, self._parameters), policy.compiled(thread))
+        )
         (buffers, compiled), none = self._for_thread(0), self._none
         example = Request(0, none, none, none), none, 0, 0, buffers.games, buffers.log
-        self._play = unchecked(self._linked(play), *example, self.sampler, compiled)
+        self._play = unchecked(kernel(play, **self._functions), *example, self.sampler, compiled)
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
         def job(thread: int, first: int, stop: int) -> Batch:
@@ -128,11 +149,11 @@ class TorchRollout(_DynamicsRollout):
 
     @functools.cached_property
     def _kernels(self) -> list[Function]:
-        return [self._linked(function) for function in (start, look, act, sort_steps)]
+        return [kernel(function, **self._functions) for function in (start, look, act, sort_steps)]
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
         start, look, act, sort_steps = self._kernels
-        forward, buffers = self.policy.frozen(), _Buffers(self.env)
+        forward, buffers = self.policy.frozen(), _Buffers(self.env, self._parameters)
         episodes = count = int(request.sizes.sum())
         buffers.make_room(0, episodes)
         start(request, done, 0, episodes, buffers.games, buffers.log)
@@ -143,7 +164,7 @@ class TorchRollout(_DynamicsRollout):
             buffers.make_room(row + count, episodes)
             games, log, rows = buffers.games, buffers.log, slice(row, row + count)
             playing = games.playing[:count]
-            look(games, playing, log.observations[rows])
+            look(games, playing, log, row)
             layout = Layout.of_runs(np.bincount(games.runs[playing], minlength=len(done)))
             log.outputs[rows] = forward(log.observations[rows], layout)
             row, t, count = row + count, t + 1, act(self.sampler, games, playing, t, log, row)

@@ -1,6 +1,6 @@
 """Episodes of compiled dynamics, played in lockstep so that they share matrix products.
 
-`reset`, `step` and `observe` stand for an environment's functions, and are bound when it is linked.
+`reset`, `step`, `observe` and `mask` stand for an environment's functions, bound when it is linked.
 Steps go into `log` as they happen, and `sort_steps` finds their order afterwards.
 """
 
@@ -18,6 +18,7 @@ from pgrun.rollout.batch import Batch
 reset: Any = None
 step: Any = None
 observe: Any = None
+mask: Any = None
 
 LOG_IS_FULL, ENDLESS = -1, -2
 
@@ -26,6 +27,7 @@ class Games(NamedTuple):
     """The episodes being played."""
 
     limit: int  # on their steps, or 0
+    parameters: np.ndarray  # the environment's
     runs: np.ndarray  # [episodes]
     states: np.ndarray  # [episodes, state size]
     env_streams: np.ndarray  # [episodes, 1]
@@ -49,15 +51,20 @@ def start(
             games.runs[episode], games.playing[episode] = run, episode
             log.episode_returns[episode] = 0.0
             _clear(games.states[episode])
-            reset(games.states[episode], games.env_streams[episode])
+            reset(games.parameters, games.states[episode], games.env_streams[episode])
         offset += request.sizes[run]
 
 
 @inlined
-def look(games: Games, playing: np.ndarray, observations: np.ndarray) -> None:
-    for row in range(len(playing)):
-        _clear(observations[row])
-        observe(games.states[playing[row]], observations[row])
+def look(games: Games, playing: np.ndarray, log: Batch, row: int) -> None:
+    for episode in playing:
+        _clear(log.observations[row])
+        observe(games.parameters, games.states[episode], log.observations[row])
+        if log.allowed.shape[1]:
+            for option in range(log.allowed.shape[1]):
+                log.allowed[row, option] = True
+            mask(games.parameters, games.states[episode], log.allowed[row])
+        row += 1
 
 
 @inlined
@@ -71,14 +78,16 @@ def act(sampler: Sampler, games: Games, playing: np.ndarray, t: int, log: Batch,
         noise, reward, ended = games.action_streams[episode], 0.0, True
         outputs, allowed, action = log.outputs[row], log.allowed[row], log.actions[row]
         if sample(sampler, outputs, allowed, noise, action, games.action):
-            result = step(games.states[episode], games.action, games.env_streams[episode])
+            result = step(
+                games.parameters, games.states[episode], games.action, games.env_streams[episode]
+            )
             reward, ended = float(result[0]), bool(result[1])
         games.episode_of_row[row], log.t[row], log.rewards[row] = episode, t, reward
         log.episode_returns[episode] += reward
         if ended or t + 1 == games.limit:
             log.lengths[episode], log.terminated[episode] = t + 1, ended
             _clear(log.final_observations[episode])
-            observe(games.states[episode], log.final_observations[episode])
+            observe(games.parameters, games.states[episode], log.final_observations[episode])
         else:
             playing[going] = episode
             going += 1
@@ -118,7 +127,7 @@ def play(
             if t == ENDLESS_STEPS and not games.limit:
                 return ENDLESS
             playing, rows = games.playing[group : group + count], slice(row, row + count)
-            look(games, playing, log.observations[rows])
+            look(games, playing, log, row)
             outputs_for(policy, run, log.observations[rows], log.outputs[rows])
             row, t, count = row + count, t + 1, act(sampler, games, playing, t, log, row)
         group = end

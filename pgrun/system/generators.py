@@ -18,6 +18,18 @@ def seed_globals(key: int) -> None:
         torch.default_generator.manual_seed(key >> 32)
 
 
+def drew_since_seeding(key: int) -> bool:
+    """Whether anything has drawn since `seed_globals(key)`."""
+
+    def next_draws() -> tuple[float, ...]:
+        torch = sys.modules.get("torch")
+        return random.random(), np.random.random(), torch.rand(()).item() if torch else 0.0
+
+    now = next_draws()
+    seed_globals(key)
+    return now != next_draws()
+
+
 @contextlib.contextmanager
 def globals_preserved() -> Iterator[None]:
     """Meanwhile, a NumPy generator made without a seed takes one from Python's, and so repeats."""
