@@ -18,6 +18,7 @@ from pgrun.kernels.link import kernel
 
 CLASSIC = {
     "CartPole-v1": [2.5, 3, 0.22, 3],
+    "pgrun/CartPolePositions-v0": [2.5, 3, 0.22, 3],
     "Acrobot-v1": [np.pi, np.pi, 12, 28],
     "Pendulum-v1": [10, 8],
     "MountainCar-v0": [1.2, 0.07],

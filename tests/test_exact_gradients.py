@@ -80,6 +80,7 @@ def as_episodes(batches):
         observations=np.eye(3, dtype=np.float32)[states],
         actions=actions.astype(np.float32)[:, None],
         outputs=np.full((len(states), 2), np.nan, np.float32),
+        features=np.empty((len(states), 0), np.float32),
         allowed=np.empty((len(states), 0), bool),
         rewards=REWARD[states, actions].astype(np.float32),
         t=np.concatenate([np.arange(len(trajectory), dtype=np.int32) for trajectory in episodes]),

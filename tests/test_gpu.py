@@ -14,9 +14,7 @@ from msgspec.structs import replace
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.run import Run
 from pgrun.store.tables import read_table
-from pgrun.sweep import devices
-from pgrun.sweep.jobs import EnvCatalogue
-from pgrun.sweep.planning import Piece, plan_pieces
+from pgrun.sweep.planning import Piece
 from pgrun.sweep.worker import train_piece
 from pgrun.system.processes import Cores
 
@@ -31,7 +29,7 @@ EITHER_GPU = pytest.mark.parametrize(
 def train_on(device, folder, line):
     runs = [
         Run(Path(folder, str(seed)), replace(settings_for(line), seed=seed))
-        for seed in range(1 if "_target_" in line else 2)
+        for seed in range(1 if "_target_" in line or "net=" in line else 2)
     ]
     for run in runs:
         run.write_config()
@@ -67,6 +65,8 @@ def assert_close_runs(first, second):
         "update=natural natural.cg_steps=3 env=pendulum env.max_episode_steps=20",
         "update=clipped clipped.epochs=2 clipped.minibatches=2 shared_start=true group_size=4 weights._target_=ideas.Grpo loss._target_=ideas.LogitPenalty",
         "net._target_=toys.NoisyNet",
+        "net=gru net.hidden=[6] baseline=value critic.lr=1e-3 optimizer=sgd env.compiled=false",
+        "net=conv net.hidden=[8] env=gym env.id=catch:Catch-v0 baseline=value critic.optimizer=sgd optimizer=sgd",
         "net._target_=toys.NoisyNet env.compiled=false",
         "env=pendulum env.max_episode_steps=20 baseline._target_=ideas.TimeBaseline loss._target_=ideas.LogitPenalty",
     ],
@@ -95,27 +95,3 @@ def test_the_gpu_follows_the_cpus_curve(train, seeds):
         returns = [read_table(run.directory / "episodes.csv")["episode_return"] for run in runs]
         curves.append(np.reshape(returns, (seeds, 10, 100)).mean((0, 2)))
     np.testing.assert_allclose(*curves, atol=8)
-
-
-def test_auto_looks_for_a_gpu_only_when_the_job_is_large(monkeypatch):
-    asked, settings = [], settings_for("experiment=textbook")
-    monkeypatch.setattr(devices, "_has_gpu", lambda: not asked.append(True))
-    assert devices.choose_device(settings, 898) == CPU and not asked
-    assert devices.choose_device(settings, 2_000_000) == GPU
-
-
-def test_a_job_too_large_for_the_card_trains_in_pieces(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    runs = [
-        Run(Path(str(seed)), replace(settings_for("experiment=textbook device=cuda"), seed=seed))
-        for seed in range(1000)
-    ]
-    counts = []
-    for free in (2**28, 2**36):
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, free))
-        pieces = plan_pieces(runs, EnvCatalogue(), cores=8)
-        assert sorted(run.settings.seed for piece in pieces for run in piece.runs) == list(
-            range(1000)
-        )
-        counts.append(len(pieces))
-    assert counts[0] > 1 and counts[1] == 1

@@ -164,7 +164,7 @@ def never_ends(state, action, rng):
 def test_an_endless_episode_stops_the_run(train, monkeypatch, path):
     dynamics = Dynamics(toys.start_at_zero, never_ends, toys.one_hot, 1)
     register(f"Endless_{path}-v0", dynamics, gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2))
-    for module in ("compiled", "gym_player"):  # the kernel keeps the real guard
+    for module in ("compiled", "gym_episode"):  # the kernel keeps the real guard
         monkeypatch.setattr(f"pgrun.rollout.{module}.ENDLESS_STEPS", 50)
     flags = f"net.compiled={path != 'torch'} env.compiled={path != 'gymnasium'}"
     (run,) = train(f"env=gym env.id=Endless_{path}-v0 net=linear episodes_per_update=1 {flags}")

@@ -29,16 +29,23 @@ class _Exported(nn.Module):
         )
         self.action_shape = space.shape
         self.is_integer = space.shape is not None and np.dtype(space.dtype).kind != "f"
+        self.output_names = ["action", *["next_memory"] * bool(policy.memory_size)]
 
-    def forward(self, observation: Tensor, action_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, observation: Tensor, action_mask: Tensor | None = None, memory: Tensor | None = None
+    ) -> Any:
+        if not self.policy.env["action_mask"]:  # inputs come by position
+            action_mask, memory = None, action_mask
         if self.states:
             observation = (
                 observation[:, None] == torch.arange(self.states.start, self.states.stop)
             ).float()
-        actions = self.policy(observation, self.greedy, action_mask)
+        result = self.policy(observation, self.greedy, action_mask, memory)
+        actions, memory = result if self.policy.memory_size else (result, None)
         if self.action_shape is not None:
             actions = actions.reshape(-1, *self.action_shape)
-        return actions.round().long() if self.is_integer else actions
+        actions = actions.round().long() if self.is_integer else actions
+        return actions if memory is None else (actions, memory)
 
     def example(self) -> dict[str, Tensor]:
         shape = self.policy.observation_shape
@@ -49,6 +56,8 @@ class _Exported(nn.Module):
         }
         if self.policy.env["action_mask"]:
             inputs["action_mask"] = torch.ones(2, self.policy.actions.logits, dtype=torch.bool)
+        if self.policy.memory_size:
+            inputs["memory"] = torch.zeros(2, self.policy.memory_size)
         return inputs
 
 
@@ -67,7 +76,9 @@ def export(directory: str, output: str, greedy: bool, checkpoint: str | None, tr
     about = json.dumps({"env": policy.env, "greedy": greedy}, default=repr, skipkeys=True)
     write_whole(
         path,
-        _onnx(program, list(inputs), about) if path.suffix == ".onnx" else _pt2(program, about),
+        _onnx(program, list(inputs), module.output_names, about)
+        if path.suffix == ".onnx"
+        else _pt2(program, about),
     )
 
     def described(tensor: Tensor) -> str:
@@ -84,7 +95,12 @@ def export(directory: str, output: str, greedy: bool, checkpoint: str | None, tr
         flattened = ", from gymnasium.spaces.flatten" * (name == "observation" and not is_array)
         print(f"Input        {name}: {described(tensor)}{flattened}")
     order = ": discrete actions first, then continuous ones" * (module.action_shape is None)
-    print(f"Output       action: {described(module(*inputs.values()))}{order}")
+    result = module(*inputs.values())
+    print(f"Output       action: {described(result[0] if policy.memory_size else result)}{order}")
+    if policy.memory_size:
+        print(
+            f"Output       next_memory: {described(result[1])}. Each episode's first memory is zeros"
+        )
     print(f"Environment  {policy.env['id']} {policy.env['kwargs'] or ''}".rstrip())
     print(
         f"Wrappers     {', '.join(wrappers) + ', which you must apply too' if wrappers else 'none'}"
@@ -97,12 +113,14 @@ def _pt2(program: torch.export.ExportedProgram, about: str) -> bytes:
     return content.getvalue()
 
 
-def _onnx(program: torch.export.ExportedProgram, inputs: list[str], about: str) -> bytes:
+def _onnx(
+    program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str], about: str
+) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             converted: Any = torch.onnx.export(
-                program, input_names=inputs, output_names=["action"], verbose=False
+                program, input_names=inputs, output_names=outputs, verbose=False
             )
     except ModuleNotFoundError:
         raise missing_extra("ONNX export", "onnx") from None

@@ -80,9 +80,7 @@ def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
     """As a population of one, on the CPU."""
     settings = saved.run.settings
     check(settings, env)  # a checkpoint can name any size
-    policy = Policy(
-        [settings], env.observation_shape, env.actions, Backend(settings, "cpu", threads)
-    )
+    policy = Policy([settings], env, Backend(settings, "cpu", threads))
     check_fit(saved.run.path, saved.kept.tensors, *rows_of(policy.state(), np.array([0])))
     policy.load_state({name: value[None] for name, value in saved.kept.tensors.items()})
     return policy
@@ -94,5 +92,5 @@ def rollout_for(saved: Saved, policy: Policy, env: EnvFacts, greedy: bool = Fals
     cores = usable_cores(None, fresh_process=True)
     rollout = make_rollout([saved.run.settings], policy, env, cores, greedy)
     if isinstance(rollout, GymRollout):
-        rollout.load_wrappers(saved.environment)
+        rollout.wrappers_state = saved.environment.get("state")
     return rollout

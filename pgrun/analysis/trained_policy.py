@@ -21,7 +21,8 @@ from pgrun.system.numerics import repeatable_numerics
 class TrainedPolicy(nn.Module):
     """Observation normaliser, network, sampling and the mapping to the environment's bounds.
 
-    `env` holds the settings of the environment that it expects, wrappers included.
+    `env` holds the settings of the environment that it expects, wrappers included. If `memory_size` is
+    not 0, `forward` and `act` also take a memory, None at an episode's start, and return the next.
     """
 
     log_std: Tensor
@@ -39,6 +40,7 @@ class TrainedPolicy(nn.Module):
         self.observation_space, self.action_space = facts.observation_space, facts.action_space
         self.observation_shape, self.actions = facts.observation_shape, facts.actions
         self._adapter = ActionAdapter(facts.action_space)
+        self.memory_size = policy.network.feature_size * policy.network.has_memory
         self._normalises = bool(policy.normaliser.size)
         (parameters,) = policy.state()["network/parameters"]
         buffers = {
@@ -56,21 +58,36 @@ class TrainedPolicy(nn.Module):
         self.eval()
 
     def forward(
-        self, observations: Tensor, greedy: bool = False, action_mask: Tensor | None = None
-    ) -> Tensor:
+        self,
+        observations: Tensor,
+        greedy: bool = False,
+        action_mask: Tensor | None = None,
+        memory: Tensor | None = None,
+    ) -> Any:
         """A batch of observations to flat actions [batch, size]: discrete ones, then continuous."""
         inputs = observations.flatten(1)
         if self._normalises:
             inputs = ((inputs - self.shift) * self.scale).clamp(-CLIP, CLIP)
-        outputs = self.network(inputs)
+        if self.memory_size:
+            start = inputs.new_zeros(inputs.shape[0], self.memory_size)
+            outputs, memory = self.network(inputs, start if memory is None else memory)
+        elif isinstance(outputs := self.network(inputs), tuple):
+            outputs = outputs[0]  # the rest is for the critic
         if self.actions.reals:
             outputs = torch.cat([outputs, self.log_std.expand(outputs.shape[0], -1)], dim=1)
         draws = Distribution(self.actions, outputs, action_mask).sample(greedy)
         centre, scale, low, high = self.mapping
-        return (centre + scale * draws).maximum(low).minimum(high)
+        actions = (centre + scale * draws).maximum(low).minimum(high)
+        return (actions, memory) if self.memory_size else actions
 
     @torch.no_grad()
-    def act(self, observation: Any, greedy: bool = False, action_mask: Any = None) -> Any:
+    def act(
+        self,
+        observation: Any,
+        greedy: bool = False,
+        action_mask: Any = None,
+        memory: Tensor | None = None,
+    ) -> Any:
         """Takes and returns what the Gymnasium environment does. Draws from torch's generator."""
         flat = np.array(observation_flattener(self.observation_space)(observation), np.float32)
         mask = None
@@ -79,10 +96,13 @@ class TrainedPolicy(nn.Module):
         if action_mask is not None:
             self.actions.check_mask(flags := flat_mask(self.action_space, action_mask))
             mask = torch.as_tensor(flags[None], device=self.mapping.device)
-        action = self(torch.from_numpy(flat[None]).to(self.mapping), greedy, mask)[0].cpu().numpy()
+        result = self(torch.from_numpy(flat[None]).to(self.mapping), greedy, mask, memory)
+        actions, memory = result if self.memory_size else (result, None)
         # Clipped again, since a float64 bound may lie between two float32 values.
         bounds = self.actions.mapping
-        return self._adapter.unflatten(action.astype(float).clip(bounds["low"], bounds["high"]))
+        clipped = actions[0].cpu().numpy().astype(float).clip(bounds["low"], bounds["high"])
+        action = self._adapter.unflatten(clipped)
+        return (action, memory) if self.memory_size else action
 
 
 def load_policy(directory: str | os.PathLike[str], which: str, trust: bool) -> TrainedPolicy:

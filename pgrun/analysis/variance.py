@@ -52,9 +52,7 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
 
     reference, results, gamma = None, [], np.array([settings.gamma])
     for name, variant, kinds in _variants(settings, env.observation_size):
-        estimator = Estimator(
-            Context([variant], env.observation_size, env.max_episode_steps, backend)
-        )
+        estimator = Estimator(Context([variant], policy, env.max_episode_steps, backend))
         learns = bool(estimator.baseline.state())
         for batch in fitting * _FITTING_PASSES * learns:
             estimator.fit(batch, estimator.estimate(batch).returns)

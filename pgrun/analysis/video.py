@@ -17,7 +17,7 @@ from pgrun.errors import UsageError, missing_extra
 from pgrun.kernels.randomness import TESTING
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
-from pgrun.rollout.gym_player import GymPlayer
+from pgrun.rollout.gym_player import make_player
 from pgrun.rollout.workers import episode_queue
 from pgrun.store.files import writing
 from pgrun.system.numerics import repeatable_numerics
@@ -64,16 +64,14 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
             return result
 
     request, policy = Request.for_one_run(TESTING, settings.seed, 0, 1), restore(saved, env)
-    player = GymPlayer(settings, env, Sampler(env.actions.options, env.actions.mapping, greedy))
+    player = make_player(settings, env, Sampler(env.actions.options, env.actions.mapping, greedy))
     with contextlib.ExitStack() as stack:
         stack.enter_context(repeatable_numerics(settings.uses_torch))
-        instance = Instance(settings, env, render_mode="rgb_array")
+        instance = Instance(settings, env, saved.environment.get("state"), render_mode="rgb_array")
         stack.callback(instance.close)
-        if saved.environment:
-            instance.load_state(saved.environment["state"], only_wrappers=True)
         instance.env = Filmed(instance.env)
         try:
-            player.play(instance, request, 0, policy.state(), episode_queue(request, 0))
+            player.play(lambda _: instance, request, 0, policy.state(), episode_queue(request, 0))
         except gym.error.DependencyNotInstalled as error:
             raise explain_dependency(error) from None
     print(f"Recorded {shown_path(path)}")

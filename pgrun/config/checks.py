@@ -10,14 +10,19 @@ from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 
 MAX_LINEAR_OBSERVATION_SIZE = 1024
+_MOST_FROM_CONVOLUTIONS = 8192
 
 
 def parameter_count(settings: Settings, env: EnvFacts) -> int:
-    """Of the built-in networks: the policy's and the critic's."""
-    networks = [] if settings.net.target else [[*settings.net.hidden, env.actions.outputs]]
-    networks += [[*settings.critic.hidden, 1]] if settings.has_critic else []
-    layers = [pair for widths in networks for pair in pairwise([env.observation_size, *widths])]
-    return sum((inputs + 1) * outputs for inputs, outputs in layers)
+    """Of the built-in networks: the policy's and the critic's. For gru and conv it is an estimate."""
+    net, size = settings.net, env.observation_size
+    size = min(16 * size, _MOST_FROM_CONVOLUTIONS) if net.name == "conv" else size
+    networks = [] if net.target else [[size, *net.hidden, env.actions.outputs]]
+    networks += (
+        [[*[size, *net.hidden][-2:], *net.hidden[-1:]]] * 3 * (net.name == "gru")
+    )  # its gates
+    networks += [[size, *settings.critic.hidden, 1]] if settings.has_critic else []
+    return sum((inputs + 1) * outputs for sizes in networks for inputs, outputs in pairwise(sizes))
 
 
 def batch_steps(settings: Settings, episode_length: int) -> int:
@@ -51,6 +56,13 @@ def check(settings: Settings, env: EnvFacts) -> None:
         raise UsageError(
             f"init.bias needs one number for each of the policy's {env.actions.outputs} outputs. "
             "Change it, or set init.bias=null."
+        )
+    if settings.net.name in ("gru", "conv") and not settings.net.hidden:
+        raise UsageError(f"net={settings.net.name} needs at least one size in net.hidden.")
+    if settings.net.name == "conv" and len(env.observation_shape) < 2:
+        raise UsageError(
+            "net=conv needs images: a Box with two or more axes. These observations are flat, so "
+            "use net=medium, or add a wrapper that picks out the image."
         )
     if settings.env.action_mask and not env.actions.logits:
         raise UsageError("env.action_mask=true needs discrete actions.")

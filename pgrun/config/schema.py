@@ -69,6 +69,11 @@ class NetSettings(Plugin, frozen=True, kw_only=True):
     activation: Literal["relu", "tanh"] = "tanh"
     compiled: bool = True
 
+    @property
+    def is_module(self) -> bool:
+        """A torch module for each run, rather than the built-in MLP."""
+        return bool(self.target) or self.name in ("gru", "conv")
+
 
 class BaselineSettings(Plugin, frozen=True, kw_only=True):
     name: Literal["none", "mean", "leave_one_out", "running", "linear", "value"] = "none"
@@ -155,7 +160,11 @@ class Settings(_Section, frozen=True, kw_only=True):
     @property
     def uses_torch(self) -> bool:
         """Even on the CPU."""
-        return not self.net.compiled or any(plugin.target for plugin in self.plugins)
+        return (
+            not self.net.compiled
+            or self.net.is_module
+            or any(plugin.target for plugin in self.plugins)
+        )
 
     def imports(self) -> list[str]:
         """The Python code that these settings name."""
@@ -211,6 +220,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         ) from None
     for name in ("net", "baseline", "loss", "weights"):
         tree[name] = _gather_kwargs(tree.get(name) or {}, name)
+    if isinstance(net := tree["net"], dict) and net.get("name") == "auto":
+        tree["net"] = net = {key: value for key, value in net.items() if value is not None}
+        net["name"] = "medium" if net.keys() & {"hidden", "activation"} else "auto"
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}

@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 
 from pgrun.envs.dynamics import Dynamics
@@ -38,4 +39,16 @@ def observe(state: np.ndarray, observation: np.ndarray) -> None:
         observation[index] = state[index]
 
 
+def observe_positions(state: np.ndarray, observation: np.ndarray) -> None:
+    observation[0], observation[1] = state[0], state[2]
+
+
 DYNAMICS = Dynamics(reset, step, observe, state_size=4)
+POSITIONS = Dynamics(reset, step, observe_positions, state_size=4)
+
+gym.register(
+    "pgrun/CartPolePositions-v0",
+    "pgrun.envs.cartpole_positions:CartPolePositions",
+    reward_threshold=475,
+    max_episode_steps=500,
+)

@@ -6,13 +6,14 @@ import math
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from pgrun.config.schema import SUCCESS, EnvSettings
 from pgrun.envs.action_spaces import ActionAdapter
 from pgrun.envs.actions import Actions
-from pgrun.envs.compilable import dynamics_for
+from pgrun.envs.compilable import COMPILED, class_name, dynamics_for
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
-from pgrun.envs.making import Env, layers, make_env, made_at_random, unregistered_factory
+from pgrun.envs.making import Env, layers, made_at_random, make_env, unregistered_factory
 from pgrun.envs.observations import observation_shape
 from pgrun.system.generators import globals_preserved
 
@@ -48,6 +49,21 @@ class EnvFacts:
     @property
     def observation_size(self) -> int:
         return math.prod(self.observation_shape)
+
+    @property
+    def observation_dtype(self) -> np.dtype[Any]:
+        """A Box's own, if that is smaller than float32 and holds whole numbers."""
+        own = np.dtype(
+            self.observation_space.dtype
+            if isinstance(self.observation_space, gym.spaces.Box)
+            else np.float32
+        )
+        return own if own.kind in "biu" and own.itemsize < 4 else np.dtype(np.float32)
+
+    @property
+    def is_image(self) -> bool:
+        """Or a stack of images. Other spaces than Box are flat."""
+        return len(self.observation_shape) in (3, 4)
 
     @property
     def values_per_step(self) -> int:
@@ -112,6 +128,6 @@ def is_known_stateless(layer: Env) -> bool:
     name = type(layer).__name__
     if isinstance(layer, gym.Wrapper):
         return _module(layer).startswith("gymnasium.") and name in _STATELESS_WRAPPERS
-    is_gymnasiums = _module(layer).startswith("gymnasium.envs.")
+    is_gymnasiums = _module(layer).startswith("gymnasium.envs.") or class_name(layer) in COMPILED
     # BipedalWalker keeps its physics world over a reset.
     return type(layer) is DynamicsEnv or (is_gymnasiums and name != "BipedalWalker")

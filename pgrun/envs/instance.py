@@ -40,9 +40,18 @@ class _Score(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class Instance:
-    """`make` holds further arguments for the environment."""
+    """`wrappers_state` is a saved `state()`, from which only the wrappers load theirs.
 
-    def __init__(self, settings: Settings, facts: EnvFacts, **make: Any) -> None:
+    `make` holds further arguments for the environment.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        facts: EnvFacts,
+        wrappers_state: np.ndarray | None = None,
+        **make: Any,
+    ) -> None:
         self.env, self._facts = make_env(settings.env, settings.seed, **make), facts
         self._layers = list(layers(self.env))
         self._score, self.read_info = self._find_score(), InfoReader(facts.info_keys)
@@ -53,6 +62,8 @@ class Instance:
         core = self.env.unwrapped
         generators = [] if facts.is_gymnasiums else [*_generators(core)]
         self._bits = [g.bit_generator for g in generators if isinstance(g, np.random.Generator)]
+        if wrappers_state is not None:
+            self._load_state(wrappers_state, only_wrappers=True)
 
     def _find_score(self) -> Any:
         """The wrapper that knows the game's own return, if others may change the rewards."""
@@ -131,7 +142,7 @@ class Instance:
 
     def resume(self, packed: np.ndarray | None) -> None:
         """Load the saved state, and name the layers that may have had some more."""
-        restored = self.load_state(packed) if packed is not None else ()
+        restored = self._load_state(packed) if packed is not None else ()
         afresh = [
             type(layer).__name__
             for depth, layer in enumerate(reversed(self._layers))
@@ -143,7 +154,7 @@ class Instance:
                 "lost. To have it saved, give it state_dict and load_state_dict."
             )
 
-    def load_state(self, packed: np.ndarray, only_wrappers: bool = False) -> set[int]:
+    def _load_state(self, packed: np.ndarray, only_wrappers: bool = False) -> set[int]:
         """Returns the depths that were saved."""
         saved = unpack(packed)
         for depth, layer in self._saving_layers().items():

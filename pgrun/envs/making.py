@@ -25,7 +25,7 @@ def make_env(settings: EnvSettings, seed: int, **extra: Any) -> Env:
     with _explaining(settings):
         seed_globals(derived_seed(0, ENV_SETUP, 1))  # a module is imported once, for every seed
         factory = unregistered_factory(settings.id)
-        seed_globals(derived_seed(seed, ENV_SETUP))
+        seed_globals(derived_seed(seed, ENV_SETUP), is_setup=True)
         kwargs = built(settings.kwargs) | extra
         if factory:
             env = factory(**kwargs)

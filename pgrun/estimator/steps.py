@@ -17,6 +17,7 @@ class Steps:
     """One run's batch, its episodes end to end. Every tensor has a leading axis of steps."""
 
     observations: Tensor  # [steps, size], flat, as the policy saw them
+    features: Tensor  # [steps, size]: the policy's memory or features, if it has any
     t: Tensor  # time within the episode, from 0
     episode: Tensor  # which of the batch's episodes, from 0
     actions: Tensor  # [steps, size], as drawn
@@ -42,7 +43,8 @@ def steps_of(batch: Batch, returns: np.ndarray, settings: Settings, device: str)
     """Copies, so that users' code cannot change the batch."""
     episode = np.arange(len(batch.lengths)).repeat(batch.lengths)
     arrays = {
-        "observations": batch.observations, "t": batch.t.astype(np.int64), "episode": episode,
+        "observations": np.asarray(batch.observations), "features": batch.features,
+        "t": batch.t.astype(np.int64), "episode": episode,
         "actions": batch.actions, "rewards": batch.rewards, "returns": returns,
         "group": episode // (settings.group_size or len(batch.lengths)),
     }  # fmt: skip

@@ -14,7 +14,8 @@ from pgrun.state import State
 if TYPE_CHECKING:
     import torch
 
-Forward = Callable[[np.ndarray, Layout], np.ndarray]
+# From one step's inputs and the features of the step before, to its outputs and features.
+Act = Callable[[np.ndarray, Layout, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Architecture(NamedTuple):
@@ -40,7 +41,13 @@ class Network(abc.ABC):
     The last `constants` parameters are outputs themselves, the same for every input, as the log
     standard deviations are. `parameters` is [runs, size], in an order of the network's choosing and
     padded with zeros; `columns` picks out the real ones in torch's order, which checkpoints use.
+
+    While it acts, it may also give features, which the critic reads. With `has_memory` they are its
+    memory: they start as zeros and come back at the next step, so a layout's episodes must be whole.
     """
+
+    step_cost: int  # roughly, in multiply-adds
+    feature_size, has_memory = 0, False
 
     def __init__(
         self, initial: np.ndarray, columns: np.ndarray, outputs: int, constants: int
@@ -66,12 +73,35 @@ class Network(abc.ABC):
     def module(self, run: int) -> "torch.nn.Module":
         """One run's network, without its constants, as an ordinary module on the CPU."""
 
-    def frozen(self) -> Forward:
-        """`forward`, for many calls during which the parameters do not change."""
-        return self.forward
+    def frozen(self) -> Act:
+        """For acting: many calls during which the parameters do not change."""
+        return lambda inputs, layout, features: (self.forward(inputs, layout), features)
+
+    def twin(self) -> "Network":
+        """The same network, sharing `parameters`, for another thread to run."""
+        raise NotImplementedError
 
     def state(self) -> State:
         return {"network/parameters": self.parameters.take(self.columns, 1)}
 
     def load_state(self, state: State) -> None:
         self.parameters[:, self.columns] = state["network/parameters"]
+
+
+class Wrapped(Network):
+    """Another way to run the network `inner`."""
+
+    def __init__(self, inner: Network) -> None:
+        self.inner, self.parameters, self.columns = inner, inner.parameters, inner.columns
+        self.constants, self.num_outputs = inner.constants, inner.num_outputs
+        self.step_cost = inner.step_cost
+        self.feature_size, self.has_memory = inner.feature_size, inner.has_memory
+
+    def module(self, run: int) -> "torch.nn.Module":
+        return self.inner.module(run)
+
+    def state(self) -> State:
+        return self.inner.state()
+
+    def load_state(self, state: State) -> None:
+        self.inner.load_state(state)

@@ -11,6 +11,7 @@ from pgrun.state import State
 # Standardised observations are clipped to this many deviations.
 CLIP = 10.0
 COUNT, MEAN, VARIANCE = range(3)
+_BLOCK = 256
 
 
 @inlined
@@ -27,8 +28,8 @@ _standardise = each_run(standardise)
 @each_run
 def _merge(values: PerStep, moments: PerRun, shift: PerRun, scale: PerRun) -> None:
     """Chan, Golub and LeVeque's pairwise formula, for blocks of rows that stay in cache."""
-    for start in range(0, len(values), 256):
-        block = values[start : start + 256]
+    for start in range(0, len(values), _BLOCK):
+        block = values[start : start + _BLOCK]
         for column in range(len(shift)):
             mean, variance = mean_and_variance(block[:, column])
             moments[COUNT, column] += len(block)
@@ -54,10 +55,13 @@ def mean_and_variance(values: np.ndarray) -> tuple[float, float]:
 
 
 class Normaliser:
-    """`shift` and `scale` are [runs, size], and change in place. A size of 0 leaves values alone."""
+    """`shift` and `scale` are [runs, size], and change in place. A size of 0 leaves values alone.
 
-    def __init__(self, runs: int, size: int) -> None:
-        self.size, self.moments = size, np.zeros((runs, 3, size))
+    `channels` numbers each column's channel. Then a channel's pixels share their shift and scale.
+    """
+
+    def __init__(self, runs: int, size: int, channels: np.ndarray | None = None) -> None:
+        self.size, self.moments, self._channels = size, np.zeros((runs, 3, size)), channels
         self.shift, self.scale = (
             np.zeros((runs, size), np.float32),
             np.ones((runs, size), np.float32),
@@ -69,8 +73,32 @@ class Normaliser:
         return _standardise(layout, values, self.shift, self.scale, np.empty_like(values))
 
     def update(self, values: np.ndarray, layout: Layout) -> None:
-        if self.size:
+        """Values that are not float32 are one run's."""
+        if not self.size:
+            return
+        if values.dtype == np.float32:
             _merge(layout, values, self.moments, self.shift, self.scale)
+        else:
+            for start in range(0, len(values), _BLOCK):
+                block = values[start : start + _BLOCK].astype(np.float32)
+                _merge(
+                    Layout.of_runs(np.array([len(block)])),
+                    block,
+                    self.moments,
+                    self.shift,
+                    self.scale,
+                )
+        if self._channels is not None:
+            self._share_within_channels(self._channels)
+
+    def _share_within_channels(self, channels: np.ndarray) -> None:
+        def over_channel(values: np.ndarray) -> np.ndarray:
+            return (np.bincount(channels, values) / np.bincount(channels))[channels]
+
+        (moments,), shared = self.moments, self.moments.copy()
+        shared[0, MEAN] = mean = over_channel(moments[MEAN])
+        shared[0, VARIANCE] = over_channel(moments[VARIANCE] + (moments[MEAN] - mean) ** 2)
+        _merge(Layout.no_steps(1), self.shift[:0], shared, self.shift, self.scale)
 
     def state(self) -> State:
         return {"moments": self.moments} if self.size else {}

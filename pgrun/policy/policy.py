@@ -2,25 +2,28 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from pgrun.config.imports import instantiate
 from pgrun.config.schema import Settings
-from pgrun.envs.actions import Actions
+from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout
 from pgrun.kernels.randomness import POLICY_WEIGHTS, derived_seed
 from pgrun.kernels.threads import Threads
 from pgrun.policy.compiled_policy import MOST_AT_ONCE, CompiledPolicy
+from pgrun.policy.deferred import LARGE_OBSERVATION, Deferred
 from pgrun.policy.mlp import CompiledMlp
-from pgrun.policy.network import Architecture, Forward, Network
+from pgrun.policy.network import Act, Architecture, Network
 from pgrun.policy.normaliser import Normaliser
+from pgrun.policy.pieces import InPieces
 from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
-from pgrun.system.generators import globals_preserved, seed_plugin
+from pgrun.system.generators import globals_preserved
 
 _CHECKED_STEPS = 64
+_GPU_PIECE_SCALE = 8
 
 
 class Backend:
@@ -37,37 +40,42 @@ class Backend:
 
         return TorchMlp(architecture, initial, constants, self.device)
 
+    def in_pieces(self, network: Network, input_size: int) -> Network:
+        if self.device != "cpu":
+            return InPieces(network, input_size, Threads(), _GPU_PIECE_SCALE)
+        shares_itself = isinstance(network, CompiledMlp)
+        return InPieces(network, input_size, Threads() if shares_itself else self.threads)
+
 
 class Policy:
-    def __init__(
-        self,
-        runs: Sequence[Settings],
-        observation_shape: tuple[int, ...],
-        actions: Actions,
-        backend: Backend,
-    ) -> None:
-        shared, size = runs[0], math.prod(observation_shape)
-        self.actions, self._users_class = actions, shared.net.target
+    def __init__(self, runs: Sequence[Settings], env: EnvFacts, backend: Backend) -> None:
+        shared, size = runs[0], env.observation_size
+        self.actions, self.observation_size, self.device = env.actions, size, backend.device
+        self._users_class = shared.net.target
         self._tolerance = 1e-3 if backend.device == "cpu" else 1e-2  # a GPU may round to 10 bits
-        self.normaliser = Normaliser(len(runs), size * shared.normalize_observations)
+        # How a batch holds observations, and whether they become float32 only a piece at a time.
+        self.stored_dtype = env.observation_dtype if shared.net.is_module else np.dtype(np.float32)
+        self.defers = shared.net.is_module and size > LARGE_OBSERVATION
         self.network: Network
-        if shared.net.target:
-            from pgrun.policy.torch_network import UserNetwork
+        channels = None
+        if shared.net.is_module:  # these need torch
+            from pgrun.policy.conv import channel_of_each_value
+            from pgrun.policy.module_network import ModuleNetwork
+            from pgrun.policy.modules import make_module
 
+            shape, outputs = env.observation_shape, env.actions.outputs
             with globals_preserved():
-                seed_plugin(shared.seed, POLICY_WEIGHTS)
-                module = instantiate(shared.net, observation_shape, actions.outputs)
-                self.network = UserNetwork(
-                    module,
-                    observation_shape,
-                    actions.outputs,
-                    self._log_std(shared),
-                    backend.device,
-                )
+                module = make_module(shared, env)
+                whole = ModuleNetwork(module, shape, outputs, self._log_std(shared), backend.device)
+            self.network = backend.in_pieces(whole, size)
+            channels = channel_of_each_value(shape) if shared.net.name == "conv" else None
         else:
-            shape = Architecture([size, *shared.net.hidden, actions.outputs], shared.net.activation)
-            initial = np.array([self._initial(run, shape) for run in runs])
-            self.network = backend.mlp(shape, initial, actions.reals)
+            mlp = Architecture(
+                [size, *shared.net.hidden, env.actions.outputs], shared.net.activation
+            )
+            initial = np.array([self._initial(run, mlp) for run in runs])
+            self.network = backend.mlp(mlp, initial, env.actions.reals)
+        self.normaliser = Normaliser(len(runs), size * shared.normalize_observations, channels)
 
     def _log_std(self, run: Settings) -> np.ndarray:
         return np.full(self.actions.reals, math.log(run.init.std))
@@ -90,32 +98,45 @@ class Policy:
         )
         return CompiledPolicy(mlp, network.parameters, normaliser.shift, normaliser.scale, room)
 
-    def frozen(self) -> Forward:
-        """From raw observations to outputs, until the policy next changes."""
-        forward = self.network.frozen()
-        return lambda observations, layout: forward(self.normaliser(observations, layout), layout)
+    def frozen(self) -> Act:
+        """It takes raw observations, and holds until the policy next changes."""
+        act = self.network.frozen()
+        return lambda seen, layout, features: act(self.normaliser(seen, layout), layout, features)
 
     def as_seen(self, batch: Batch) -> Batch:
         """The batch with its observations as the network saw them."""
-        if not self.normaliser.size:
+        if not (self.normaliser.size or self.defers) and batch.observations.dtype == np.float32:
             return batch
-        return batch._replace(
-            observations=self.normaliser(batch.observations, batch.layout),
-            final_observations=self.normaliser(
-                batch.final_observations, Layout.of_runs(batch.counts)
-            ),
-        )
+
+        def inputs(observations: np.ndarray, layout: Layout) -> np.ndarray:
+            return self.normaliser(observations.astype(np.float32, copy=False), layout)
+
+        seen: Any
+        if self.defers:
+            seen = Deferred(
+                lambda rows: inputs(
+                    batch.observations[rows], Layout.of_runs(np.array([len(rows)]))
+                ),
+                np.arange(len(batch.rewards)),
+            )
+        else:
+            seen = inputs(batch.observations, batch.layout)
+        finals = inputs(batch.final_observations, Layout.of_runs(batch.counts))
+        return batch._replace(observations=seen, final_observations=finals)
 
     def check_acted(self, batch: Batch) -> None:
         """Refuse a user's network if learning would not score the distribution that acted."""
         if not self._users_class:
             return
-        seen, acted = batch.observations[:_CHECKED_STEPS], batch.outputs[:_CHECKED_STEPS]
-        scored = self.network.forward(seen, Layout.of_runs(np.array([len(seen)])))
+        lengths = np.diff(batch.lengths.cumsum().clip(max=_CHECKED_STEPS), prepend=0)
+        start = Layout(lengths[lengths > 0], np.array([np.count_nonzero(lengths)]))
+        scored = self.network.forward(batch.observations[:_CHECKED_STEPS], start)
+        acted = batch.outputs[:_CHECKED_STEPS]
         if (gap := abs(scored - acted).max()) > self._tolerance * (1 + abs(acted).max()):
             raise UsageError(
                 f"{self._users_class} gave other outputs for learning than when it acted, by {gap:.2g}. "
-                "Each output must depend only on its own observation: no memory, noise or batch statistics."
+                "Each output must depend only on its own observation: no noise, no batch statistics, "
+                "and no memory but what a memory_size declares."
             )
 
     def state(self) -> State:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from pgrun.kernels.each import Layout
+from pgrun.policy.layers import ACTIVATIONS, dense_layers
 from pgrun.policy.network import Architecture
 from pgrun.policy.torch_network import TorchNetwork, copy_into
-
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 
 
 class TorchMlp(TorchNetwork):
@@ -19,12 +18,13 @@ class TorchMlp(TorchNetwork):
     def __init__(
         self, architecture: Architecture, initial: np.ndarray, constants: int, device: str
     ) -> None:
-        self._architecture, self._activation = architecture, _ACTIVATIONS[architecture.activation]()
+        self._architecture, self._activation = architecture, ACTIVATIONS[architecture.activation]()
         sizes = list(pairwise(architecture.sizes))
         shapes = [shape for fan_in, units in sizes for shape in ((units, fan_in), (1, units))]
         tensors = [torch.empty(len(initial), *s, device=device).requires_grad_() for s in shapes]
         self._layers = list(zip(tensors[::2], tensors[1::2], strict=True))
         super().__init__(tensors, initial, architecture.sizes[-1], constants)
+        self.step_cost = initial.shape[1]
 
     def compute(self, inputs: Tensor, layout: Layout) -> Tensor:
         steps = layout.steps  # they differ between runs, so each is padded to the most
@@ -44,10 +44,8 @@ class TorchMlp(TorchNetwork):
 
 def as_layers(architecture: Architecture, parameters: np.ndarray) -> nn.Module:
     """One run's network as ordinary layers. Parameters past theirs are ignored."""
-    activation = _ACTIVATIONS[architecture.activation]
     with torch.random.fork_rng(devices=[]):
-        pairs = [(nn.Linear(*sizes), activation()) for sizes in pairwise(architecture.sizes)]
-    module = nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
+        module = nn.Sequential(*dense_layers(*architecture)[:-1])
     tensors: list[Tensor] = list(module.parameters())
     copy_into(tensors, parameters[None, : sum(tensor.numel() for tensor in tensors)])
     return module

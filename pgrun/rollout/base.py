@@ -69,14 +69,3 @@ def endless_episode() -> UsageError:
     return UsageError(
         f"An episode passed {ENDLESS_STEPS:,} steps without ending. Set env.max_episode_steps."
     )
-
-
-def just_enough(batch: Batch, order: np.ndarray, steps: np.ndarray) -> Batch:
-    """Each run's first episodes that have `steps` in all. `order` sorts the batch by run and number.
-
-    Episodes that were played beyond those cost time, but cannot change the batch.
-    """
-    layout = batch.layout._replace(lengths=batch.lengths[order])
-    runs, totals = layout.runs, layout.steps
-    is_needed = layout.first_steps - (totals.cumsum() - totals)[runs] < steps[runs]
-    return batch.select(order[is_needed], np.bincount(runs[is_needed], minlength=len(steps)))

@@ -1,7 +1,6 @@
 """A batch of whole episodes from every run of a population: what rollouts make and estimators read."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +13,12 @@ from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, take
 class Batch(NamedTuple):
     """Steps lie end to end, ordered by run, then episode, then time."""
 
-    observations: PerStep  # [steps, observation size]
+    observations: (
+        PerStep  # [steps, observation size]: float32, or for a torch module, small integers
+    )
     actions: PerStep  # [steps, action size]: as sampled, before scaling and clipping
     outputs: PerStep  # what the network gave when it acted
+    features: PerStep  # its memory after the step, or other values for the critic; often no columns
     allowed: PerStep  # [steps, logits]: the action mask; no columns when masks are off
     rewards: PerStep
     t: PerStep  # the time within the episode, from 0
@@ -40,14 +42,28 @@ class Batch(NamedTuple):
         return take(self, offsets + np.arange(len(offsets)), episodes)._replace(counts=counts)
 
 
-def join(parts: Sequence[Batch], counts: np.ndarray) -> Batch:
-    """One after another, as a batch with `counts` for each run."""
-    if len(parts) > 1:
-        parts = [Batch(*map(np.concatenate, zip(*parts, strict=True)))]
-    return parts[0]._replace(counts=counts)
+def join(parts: list[Batch], counts: np.ndarray) -> Batch:
+    """One after another, as a batch with `counts` for each run.
+
+    It uses up `parts`, so that each one's images are freed as soon as they are copied.
+    """
+    if len(parts) == 1:
+        return parts.pop()._replace(counts=counts)
+    seen, *others = map(list, zip(*parts, strict=True))
+    parts.clear()
+    stop = sum(map(len, seen))
+    observations = np.empty(
+        (stop, seen[0].shape[1]), np.result_type(*{part.dtype for part in seen})
+    )
+    while seen:
+        start = stop - len(seen[-1])
+        observations[start:stop], stop = seen.pop(), start
+    return Batch(observations, *map(np.concatenate, others))._replace(counts=counts)
 
 
-def empty_batch(env: EnvFacts, steps: int, episodes: int) -> Batch:
+def empty_batch(
+    env: EnvFacts, steps: int, episodes: int, features: int = 0, dtype: Any = np.float32
+) -> Batch:
     """Room for a rollout to write into."""
     if steps * env.values_per_step > MAX_BATCH_VALUES:
         raise UsageError(
@@ -56,9 +72,10 @@ def empty_batch(env: EnvFacts, steps: int, episodes: int) -> Batch:
         )
     actions = env.actions
     return Batch(
-        observations=np.empty((steps, env.observation_size), np.float32),
+        observations=np.empty((steps, env.observation_size), dtype),
         actions=np.empty((steps, actions.size), np.float32),
         outputs=np.empty((steps, actions.outputs + actions.reals), np.float32),
+        features=np.empty((steps, features), np.float32),
         allowed=np.empty((steps, actions.logits * env.has_mask), bool),
         rewards=np.empty(steps, np.float32),
         t=np.empty(steps, np.int32),
@@ -80,6 +97,8 @@ def enlarged(env: EnvFacts, batch: Batch, steps: int, episodes: int) -> Batch:
         env,
         rows if steps <= rows else max(steps, 2 * rows),
         entries if episodes <= entries else max(episodes, 2 * entries),
+        batch.features.shape[1],
+        batch.observations.dtype,
     )
     for new, old in zip(larger, batch, strict=True):
         new[: len(old)] = old

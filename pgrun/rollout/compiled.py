@@ -13,7 +13,7 @@ from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import Function, kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
-from pgrun.rollout.base import Request, Rollout, endless_episode, just_enough
+from pgrun.rollout.base import Request, Rollout, endless_episode
 from pgrun.rollout.batch import Batch, empty_batch, enlarged, join
 from pgrun.rollout.episode_loop import (
     ENDLESS,
@@ -33,9 +33,9 @@ _STEP_COST = 500  # of sampling and physics, in the multiply-adds that `Threads`
 class _Buffers:
     """One thread's games and log, which grow as needed."""
 
-    def __init__(self, env: EnvFacts, parameters: np.ndarray) -> None:
+    def __init__(self, env: EnvFacts, parameters: np.ndarray, features: int = 0) -> None:
         assert env.dynamics
-        self._env, self._parameters, self.log = env, parameters, empty_batch(env, 0, 0)
+        self._env, self._parameters, self.log = env, parameters, empty_batch(env, 0, 0, features)
         self._state_size = env.dynamics.state_size
         self._logged = [env.dynamics.logged[key] for key in env.info_keys]
         self.games = self._new_games(np.empty(0, np.int64))
@@ -100,7 +100,18 @@ class _DynamicsRollout(Rollout):
             done, steps = done + counts, steps + rounds[-1].layout.steps
             np.divide(steps, done, out=lengths, where=done > 0)
         order = np.argsort(np.concatenate([part.layout.runs for part in rounds]), kind="stable")
-        return just_enough(join(rounds, done), order, request.sizes)
+        return _just_enough(join(rounds, done), order, request.sizes)
+
+
+def _just_enough(batch: Batch, order: np.ndarray, steps: np.ndarray) -> Batch:
+    """Each run's first episodes that have `steps` in all. `order` sorts the batch by run and number.
+
+    Episodes that were played beyond those cost time, but cannot change the batch.
+    """
+    layout = batch.layout._replace(lengths=batch.lengths[order])
+    runs, totals = layout.runs, layout.steps
+    is_needed = layout.first_steps - (totals.cumsum() - totals)[runs] < steps[runs]
+    return batch.select(order[is_needed], np.bincount(runs[is_needed], minlength=len(steps)))
 
 
 class CompiledRollout(_DynamicsRollout):
@@ -153,8 +164,10 @@ class TorchRollout(_DynamicsRollout):
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
         start, look, act, sort_steps = self._kernels
-        forward, buffers = self.policy.frozen(), _Buffers(self.env, self._parameters)
+        network, features = self.policy.frozen(), self.policy.network.feature_size
+        buffers = _Buffers(self.env, self._parameters, features)
         episodes = count = int(request.sizes.sum())
+        memory = np.zeros((episodes, features), np.float32)
         buffers.make_room(0, episodes)
         start(request, done, 0, episodes, buffers.games, buffers.log)
         row = t = 0
@@ -166,7 +179,10 @@ class TorchRollout(_DynamicsRollout):
             playing = games.playing[:count]
             look(games, playing, log, row)
             layout = Layout.of_runs(np.bincount(games.runs[playing], minlength=len(done)))
-            log.outputs[rows] = forward(log.observations[rows], layout)
+            log.outputs[rows], log.features[rows] = network(
+                log.observations[rows], layout, memory[playing]
+            )
+            memory[playing] = log.features[rows]
             row, t, count = row + count, t + 1, act(self.sampler, games, playing, t, log, row)
         sort_steps(buffers.games, buffers.log, episodes)
         return buffers.batch(row, episodes)._replace(counts=request.sizes)

@@ -28,6 +28,8 @@ def _all_finite(batch: Batch, norms: np.ndarray) -> bool:
 
 def find_faults(batch: Batch, gradient_norms: np.ndarray, earlier: np.ndarray) -> dict[int, str]:
     """Each broken run's row and message. `earlier` is each run's count of earlier episodes."""
+    if batch.observations.dtype != np.float32:  # whole numbers are finite
+        batch = batch._replace(observations=np.empty((len(batch.rewards), 0), np.float32))
     if _all_finite(batch, gradient_norms):
         return {}
     runs, faults = batch.layout.runs, {}

@@ -1,173 +1,145 @@
-"""Episodes of a Gymnasium environment, one after another in this process."""
+"""A process's share of a Gymnasium environment's episodes, played with its own copy of the policy."""
 
+import abc
 import functools
-import math
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
-from pgrun.config.schema import ENDLESS_STEPS, Settings
-from pgrun.envs.action_spaces import ActionAdapter
+from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.envs.instance import OLD_GYM, Instance
-from pgrun.envs.observations import as_number, observation_flattener
-from pgrun.errors import UsageError
+from pgrun.envs.instance import Instance
 from pgrun.kernels.each import Layout, take
-from pgrun.kernels.link import kernel, unchecked
-from pgrun.policy.compiled_policy import CompiledPolicy, outputs_for
-from pgrun.policy.distribution import Sampler, sample
-from pgrun.policy.mlp import CompiledMlp
+from pgrun.kernels.link import kernel
+from pgrun.kernels.randomness import REPLAY
+from pgrun.policy.distribution import Sampler
+from pgrun.policy.network import Act
 from pgrun.policy.policy import Backend, Policy
-from pgrun.rollout.base import Request, endless_episode, episode_keys
-from pgrun.rollout.batch import Batch, empty_batch, enlarged
+from pgrun.rollout.base import Request, episode_keys
+from pgrun.rollout.batch import Batch, empty_batch
+from pgrun.rollout.gym_episode import EpisodeWriter
 from pgrun.state import State
+from pgrun.system.generators import with_own_generators
 
-# Given the length of the episode just played, the next one's index in the batch, or None.
-NextEpisode = Callable[[int], int | None]
+# Given the steps just played, the indices in the batch of the next episodes to play together.
+NextEpisodes = Callable[[int], range]
+# The instance for each of the episodes that are played together.
+Instances = Callable[[int], Instance]
 
-_ONE_STEP = Layout.of_runs(np.array([1]))
-_episode_keys, _sample = kernel(episode_keys), kernel(sample)
-
-
-@kernel
-def _act(
-    policy: CompiledPolicy,
-    sampler: Sampler,
-    rng: np.ndarray,
-    bounded: np.ndarray,
-    observations: np.ndarray,
-    outputs: np.ndarray,
-    allowed: np.ndarray,
-    actions: np.ndarray,
-    row: int,
-) -> float:
-    """Returns the action's first number, or NaN if the network has broken down.
-
-    It takes only the log's arrays that it needs, since each costs time at every step.
-    """
-    outputs_for(policy, 0, observations[row : row + 1], outputs[row : row + 1])
-    is_sound = sample(sampler, outputs[row], allowed[row], rng, actions[row], bounded)
-    return bounded[0] if is_sound else math.nan
+_MOST_ON_A_CPU, _MOST_ON_A_GPU = 16, 64
+_episode_keys = kernel(episode_keys)
 
 
-class GymPlayer:
-    """Plain environments, reset by hand: Gymnasium's vector ones add a filler step at each end.
+class Played(NamedTuple):
+    indices: list[int]  # of its episodes in the whole batch
+    batch: Batch
 
-    It acts with its own copy of a run's policy, on the CPU beside the environment.
-    """
 
-    def __init__(self, settings: Settings, env: EnvFacts, sampler: Sampler) -> None:
-        self._env, self.sampler = env, sampler
-        self._policy = Policy([settings], env.observation_shape, env.actions, Backend(settings))
-        self._flatten = observation_flattener(env.observation_space)
-        space = env.observation_space
-        self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
-        self._unflatten = ActionAdapter(env.action_space).unflatten
-        self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
-        self._log = empty_batch(env, 1, 1)
-        self._compiled = (
-            self._policy.compiled() if isinstance(self._policy.network, CompiledMlp) else None
+class GymPlayer(abc.ABC):
+    def __init__(self, policy: Policy, env: EnvFacts, sampler: Sampler) -> None:
+        self.policy, self.env, self.sampler = policy, env, sampler
+
+    def width(self, request: Request, run: int, index: int) -> int:
+        """How many episodes are played together, from this one on."""
+        return 1
+
+    @abc.abstractmethod
+    def play(
+        self, instances: Instances, request: Request, run: int, policy: State, queue: NextEpisodes
+    ) -> list[Played]: ...
+
+
+def make_player(
+    settings: Settings, env: EnvFacts, sampler: Sampler, device: str = "cpu"
+) -> GymPlayer:
+    """The built-in MLP acts on the CPU even if it learns on a GPU, which spares two copies a step."""
+    if settings.net.compiled and not settings.net.is_module:
+        return CompiledPlayer(Policy([settings], env, Backend(settings)), env, sampler)
+    return LockstepPlayer(Policy([settings], env, Backend(settings, device)), env, sampler)
+
+
+class CompiledPlayer(GymPlayer):
+    """The compiled MLP is so quick that episodes may as well come one after another."""
+
+    @functools.cached_property
+    def _writer(self) -> EpisodeWriter:
+        return EpisodeWriter(
+            self.env, self.sampler, empty_batch(self.env, 1, 1), self.policy.compiled()
         )
-        self._act_kernel: Callable[..., float] | None = None
 
     def play(
-        self,
-        instance: Instance,
-        request: Request,
-        run: int,
-        policy: State,
-        next_episode: NextEpisode,
-    ) -> tuple[list[int], Batch]:
-        """The indices of the episodes that it played, and their batch."""
-        self._policy.load_state(policy)
-        self._act = self._actor()
-        indices: list[int] = []
-        steps = length = 0
-        while (index := next_episode(length)) is not None:
-            env_key, self._rng[0] = _episode_keys(request, run, index)
-            try:
-                length = self._episode(instance, env_key, len(indices), steps)
-            except ValueError as error:
-                if re.search(r"unpack \(expected 5", str(error)):
-                    raise UsageError(
-                        f"The environment is written for the old gym: {OLD_GYM}"
-                    ) from None
-                raise
-            indices.append(index)
+        self, instances: Instances, request: Request, run: int, policy: State, queue: NextEpisodes
+    ) -> list[Played]:
+        self.policy.load_state(policy)
+        writer, indices, steps, length = self._writer, list[int](), 0, 0
+        while chosen := queue(length):
+            keys = _episode_keys(request, run, chosen[0])
+            next(writer.play(instances(0), keys, len(indices), steps), None)
+            length = int(writer.log.lengths[len(indices)])
+            indices += chosen
             steps += length
-        return indices, take(self._log, np.arange(steps), np.arange(len(indices)))
+        return [Played(indices, take(writer.log, np.arange(steps), np.arange(len(indices))))]
 
-    def _make_room(self, steps: int, episodes: int) -> None:
-        self._log = enlarged(self._env, self._log, steps, episodes)
-        self._act = self._actor()
 
-    def _actor(self) -> Callable[[int], float]:
-        """Acts on the observation in a row of the log, as `_act` does."""
-        log = self._log
-        if self._compiled:
-            arguments = (
-                self._compiled, self.sampler, self._rng, self._bounded,
-                log.observations, log.outputs, log.allowed, log.actions,
-            )  # fmt: skip
-            self._act_kernel = self._act_kernel or unchecked(_act, *arguments, 0)
-            return functools.partial(self._act_kernel, *arguments)
-        forward = self._policy.frozen()
+class LockstepPlayer(GymPlayer):
+    """A call of torch is slow, so each one serves several episodes, on an instance each."""
 
-        def act(row: int) -> float:
-            log.outputs[row] = forward(log.observations[row : row + 1], _ONE_STEP)
-            outputs, allowed, action = log.outputs[row], log.allowed[row], log.actions[row]
-            is_sound = _sample(self.sampler, outputs, allowed, self._rng, action, self._bounded)
-            return self._bounded[0] if is_sound else math.nan
+    def __init__(self, policy: Policy, env: EnvFacts, sampler: Sampler) -> None:
+        super().__init__(policy, env, sampler)
+        room = env, 1, 1, policy.network.feature_size, policy.stored_dtype
+        self._writer = functools.cache(lambda _: EpisodeWriter(env, sampler, empty_batch(*room)))
+        self._layout = functools.cache(lambda steps: Layout.of_runs(np.array([steps])))
 
-        return act
+    def width(self, request: Request, run: int, index: int) -> int:
+        """About √N of N episodes, which leaves about √N groups for the cores to share.
 
-    def _episode(self, instance: Instance, key: int, episode: int, first_row: int) -> int:
-        """Play into the log, and return the length."""
-        if episode == len(self._log.lengths):
-            self._make_room(0, episode + 1)
-        flatten, unflatten, bounded = self._flatten, self._unflatten, self._bounded
-        step, limit, has_mask = instance.env.step, self._env.max_episode_steps, self._env.has_mask
-        is_discrete = isinstance(self._env.action_space, gym.spaces.Discrete)
-        observation, info = instance.reset(key)
-        act, observations, rewards, terminated = self._act, self._log.observations, [], False
-        numbers, size, is_vector = (
-            observations.reshape(-1).data,
-            observations.shape[1],
-            self._is_vector,
-        )
-        for row in range(first_row, first_row + (limit or ENDLESS_STEPS)):
-            if row == len(observations):
-                self._make_room(row + 1, 0)
-                act, observations = self._act, self._log.observations
-                numbers = observations.reshape(-1).data
-            if is_vector:
-                try:  # it checks the shape and dtype and copies, in half of NumPy's time
-                    numbers[row * size : row * size + size] = observation
-                except (TypeError, ValueError, NotImplementedError):
-                    is_vector = self._is_vector = False
-            if not is_vector:
-                observations[row] = flatten(observation)
-            if has_mask:
-                self._log.allowed[row] = instance.mask(observation, info)
-            if math.isnan(first := act(row)):
-                rewards.append(0.0)
-                break
-            action = int(first) if is_discrete else unflatten(bounded)
-            observation, reward, terminated, truncated, info = step(action)
-            rewards.append(float(reward) if isinstance(reward, float) else as_number(reward))
-            if terminated or truncated:
-                break
-        else:
-            if not limit:
-                raise endless_episode()
+        torch rounds by the size of its batch, so the number of cores must play no part here.
+        """
+        if not self.env.is_stateless:
+            return 1
+        size = int(request.sizes[run])
+        episodes = max(-(-size // self.env.likely_length), index) if request.by_steps else size
+        if self.policy.device != "cpu":  # where no other process takes a share
+            return min(episodes, _MOST_ON_A_GPU)
+        return min(2 ** (((episodes - 1).bit_length() + 1) // 2), _MOST_ON_A_CPU)
 
-        log, rows = self._log, slice(first_row, first_row + len(rewards))
-        log.rewards[rows], log.t[rows] = rewards, np.arange(len(rewards))
-        log.lengths[episode], log.terminated[episode] = len(rewards), bool(terminated)
-        log.episode_returns[episode] = instance.episode_return(rewards)
-        log.final_observations[episode] = flatten(observation)
-        if self._env.info_keys:
-            log.info[episode] = instance.read_info(info)
-        return len(rewards)
+    def play(
+        self, instances: Instances, request: Request, run: int, policy: State, queue: NextEpisodes
+    ) -> list[Played]:
+        self.policy.load_state(policy)
+        act, played, steps = self.policy.frozen(), [], 0
+        if request.purpose == REPLAY:  # which compares episodes to the bit
+            act = functools.partial(self._row_by_row, act)
+        while chosen := queue(steps):
+            writers, steps = [self._writer(slot) for slot in range(len(chosen))], 0
+            episodes = [
+                writer.play(instances(slot), _episode_keys(request, run, chosen[slot]))
+                for slot, writer in enumerate(writers)
+            ]
+            if len(episodes) > 1 and not self.env.is_gymnasiums:
+                episodes = [*map(with_own_generators, episodes)]
+            self._play_together(act, [*zip(writers, episodes, strict=True)])
+            for index, writer in zip(chosen, writers, strict=True):
+                rows = np.arange(writer.log.lengths[0])
+                played.append(Played([index], take(writer.log, rows, np.arange(1))))
+                steps += len(rows)
+        return played
+
+    def _play_together(self, act: Act, going: list[tuple[EpisodeWriter, Iterator[int]]]) -> None:
+        memory, t = np.zeros((len(going), self.policy.network.feature_size), np.float32), 0
+        while still := [at for at, (_, steps) in enumerate(going) if next(steps, None) is not None]:
+            if len(still) < len(going):
+                going, memory = [going[at] for at in still], memory[still]
+            seen = np.array([writer.log.observations[t] for writer, _ in going], np.float32)
+            outputs, memory = act(seen, self._layout(len(going)), memory)
+            for at, (writer, _) in enumerate(going):
+                writer.log.outputs[t], writer.log.features[t] = outputs[at], memory[at]
+            t += 1
+
+    def _row_by_row(
+        self, act: Act, seen: np.ndarray, layout: Layout, memory: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        rows = [act(seen[[row]], self._layout(1), memory[[row]]) for row in range(len(seen))]
+        outputs, features = map(np.concatenate, zip(*rows, strict=True))
+        return outputs, features

@@ -5,6 +5,7 @@ one instance plays a run's training episodes in order, and any others get an ins
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,28 +18,31 @@ from pgrun.kernels.randomness import EVALUATION, REPLAY
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout
 from pgrun.rollout.batch import Batch, join
-from pgrun.rollout.gym_player import GymPlayer
-from pgrun.rollout.workers import Workers, episode_queue
+from pgrun.rollout.gym_player import make_player
+from pgrun.rollout.workers import Workers, episode_queue, in_order
 from pgrun.state import State
 from pgrun.system.processes import Cores
 
 
 class GymRollout(Rollout):
+    wrappers_state: np.ndarray | None = None  # set before playing, to evaluate a saved policy
+
     def __init__(
         self, runs: Sequence[Settings], policy: Policy, env: EnvFacts, cores: Cores, greedy: bool
     ) -> None:
         super().__init__(policy, env, greedy)
-        self._runs, self._player = runs, GymPlayer(runs[0], env, self.sampler)
-        self._workers = Workers(list(runs), self._player, cores if env.is_stateless else Cores())
-        self._instances: dict[int, Instance] = {}
+        self._runs, self._player = runs, make_player(runs[0], env, self.sampler, policy.device)
+        is_shared = env.is_stateless and self._player.policy.device == "cpu"
+        self._workers = Workers(list(runs), self._player, cores if is_shared else Cores())
+        self._instances: dict[tuple[int, int], Instance] = {}
         self._saved: np.ndarray | None = None  # a stateful environment's run trains alone
         if runs[0].env.stateless and not env.is_gymnasiums:
             self._check_replay()
 
-    def _instance(self, run: int) -> Instance:
-        if run not in self._instances:
-            self._instances[run] = Instance(self._runs[run], self.env)
-        return self._instances[run]
+    def _instance(self, run: int, slot: int = 0) -> Instance:
+        if (run, slot) not in self._instances:
+            self._instances[run, slot] = Instance(self._runs[run], self.env, self.wrappers_state)
+        return self._instances[run, slot]
 
     def _policy_of(self, run: int, state: State) -> State:
         return {name: rows[run : run + 1] for name, rows in state.items()}
@@ -50,27 +54,38 @@ class GymRollout(Rollout):
             if request.purpose == EVALUATION and not self.env.is_stateless:
                 parts.append(self._play_apart(request, run, policy))
             else:
-                parts.append(self._workers.play(self._instance(run), request, run, policy))
+                instances = functools.partial(self._instance, run)
+                parts.append(self._workers.play(instances, request, run, policy))
             counts[run] = len(parts[-1].lengths)
         return join(parts, counts)
 
-    def _play_apart(self, request: Request, run: int, policy: State) -> Batch:
-        with contextlib.closing(Instance(self._runs[run], self.env)) as instance:
-            if self._saved is not None:
-                instance.load_state(self._saved, only_wrappers=True)
-            return self._player.play(instance, request, run, policy, episode_queue(request, run))[1]
+    def _play_apart(self, request: Request, run: int, policy: State, width: int = 1) -> Batch:
+        with contextlib.ExitStack() as stack:
+            instances = [
+                stack.enter_context(
+                    contextlib.closing(Instance(self._runs[run], self.env, self._saved))
+                )
+                for _ in range(width)
+            ]
+            queue = episode_queue(request, run, lambda _: width)
+            return in_order(self._player.play(instances.__getitem__, request, run, policy, queue))
 
     def _check_replay(self) -> None:
-        """An episode must be the same after another one as it is on a new instance."""
+        """An episode must be the same after another one, or beside it, as it is on its own."""
         seed, policy = self._runs[0].seed, self._policy_of(0, self.policy.state())
-        both = self._play_apart(Request.for_one_run(REPLAY, seed, 0, 2), 0, policy)
-        again = self._play_apart(Request.for_one_run(REPLAY, seed, 1, 1), 0, policy)
-        for name in ("observations", "rewards"):
-            if getattr(both, name)[both.lengths[0] :].tobytes() != getattr(again, name).tobytes():
-                raise UsageError(
-                    f"env.stateless=true, but an episode that was played again with the same seed "
-                    f"had other {name}. Remove that setting."
-                )
+        alone = self._play_apart(Request.for_one_run(REPLAY, seed, 1, 1), 0, policy)
+        pair = Request.for_one_run(REPLAY, seed, 0, 2)
+        for width in sorted({1, self._player.width(pair, 0, 0)}):
+            both = self._play_apart(pair, 0, policy, width)
+            for name in ("observations", "rewards"):
+                if not np.array_equal(
+                    getattr(both, name)[both.lengths[0] :], getattr(alone, name), True
+                ):
+                    beside = ", while another instance was in use," * (width > 1)
+                    raise UsageError(
+                        f"env.stateless=true, but an episode that was played again with the same "
+                        f"seed{beside} had other {name}. Remove that setting."
+                    )
 
     def accept_batch(self) -> None:
         if not self.env.is_stateless:
@@ -83,10 +98,6 @@ class GymRollout(Rollout):
         if not self.env.is_stateless:
             self._saved = state["state"][0] if state else None
             self._instance(0).resume(self._saved)
-
-    def load_wrappers(self, state: State) -> None:
-        if "state" in state:
-            self._instance(0).load_state(state["state"], only_wrappers=True)
 
     def close(self) -> None:
         self._workers.close()

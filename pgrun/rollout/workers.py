@@ -5,6 +5,7 @@ import ctypes
 import functools
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -15,9 +16,9 @@ from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.instance import Instance
 from pgrun.errors import UsageError
 from pgrun.policy.distribution import Sampler
-from pgrun.rollout.base import Request, just_enough
+from pgrun.rollout.base import Request
 from pgrun.rollout.batch import Batch, join
-from pgrun.rollout.gym_player import GymPlayer, NextEpisode
+from pgrun.rollout.gym_player import GymPlayer, Instances, NextEpisodes, Played, make_player
 from pgrun.state import State
 from pgrun.system.notices import notices_to
 from pgrun.system.numerics import repeatable_numerics
@@ -33,21 +34,53 @@ class _Progress(ctypes.Structure):
     _fields_ = (("episodes_started", ctypes.c_int64), ("steps_finished", ctypes.c_int64))
 
 
-def episode_queue(request: Request, run: int, shared: Any = None) -> NextEpisode:
-    """Each process takes the next unplayed episode. Who plays one makes no difference to it."""
+def episode_queue(
+    request: Request, run: int, width: Callable[[int], int] = lambda _: 1, shared: Any = None
+) -> NextEpisodes:
+    """Each process takes the next unplayed episodes. Who plays them makes no difference to them."""
     size = int(request.sizes[run])
     progress = shared.get_obj() if shared else _Progress()
     lock = shared.get_lock() if shared else contextlib.nullcontext()
 
-    def next_episode(finished_steps: int) -> int | None:
+    def next_episodes(finished_steps: int) -> range:
         with lock:
             progress.steps_finished += finished_steps
-            if (progress.steps_finished if request.by_steps else progress.episodes_started) >= size:
-                return None
-            progress.episodes_started += 1
-            return progress.episodes_started - 1
+            first = progress.episodes_started
+            if (progress.steps_finished if request.by_steps else first) >= size:
+                return range(0)
+            progress.episodes_started = stop = min(first + width(first), size)
+            return range(first, stop)
 
-    return next_episode
+    return next_episodes
+
+
+def _play_share(
+    player: GymPlayer,
+    instances: Instances,
+    progress: Any,
+    request: Request,
+    run: int,
+    policy: State,
+) -> list[Played]:
+    queue = episode_queue(request, run, functools.partial(player.width, request, run), progress)
+    return player.play(instances, request, run, policy, queue)
+
+
+def in_order(parts: list[Played], steps: int | None = None) -> Batch:
+    """The episodes by index, or only the first that have `steps` in all. It uses up `parts`."""
+    if len(parts) == 1:  # one process played them all, so in order and no more than were needed
+        return join([parts[0].batch], np.array([len(parts[0].indices)]))
+    lengths = np.concatenate([part.batch.lengths for part in parts])
+    lengths = lengths[np.argsort([index for part in parts for index in part.indices])]
+    count = int(np.searchsorted(lengths.cumsum(), steps)) + 1 if steps else len(lengths)
+    parts[:] = sorted(
+        (p for p in parts if p.indices and p.indices[0] < count), key=lambda p: p.indices
+    )
+    indices, batches = [i for part in parts for i in part.indices], [part.batch for part in parts]
+    parts.clear()
+    batch = join(batches, np.array([count]))
+    is_ready = indices == [*range(count)]
+    return batch if is_ready else batch.select(np.argsort(indices)[:count], batch.counts)
 
 
 class Workers:
@@ -60,32 +93,25 @@ class Workers:
         self._most = cores.count - 1 if cores.start_method else 0
         self._seconds_of_play = _WORTH_SHARING_SECONDS * self._most
 
-    def play(self, instance: Instance, request: Request, run: int, policy: State) -> Batch:
+    def play(self, instances: Instances, request: Request, run: int, policy: State) -> Batch:
         size, worth = int(request.sizes[run]), int(self._seconds_of_play / _WORTH_SHARING_SECONDS)
-        children = self._start(min(self._most, size - 1, worth))
+        groups = -(-size // self._player.width(request, run, 0))
+        children = self._start(min(self._most, groups - 1, worth))
         if children:
             self._progress.episodes_started = self._progress.steps_finished = 0
-        queue = episode_queue(request, run, self._progress if children else None)
-        began = time.perf_counter()
+        progress, began = self._progress if children else None, time.perf_counter()
         try:
             for child in children:
                 child.pipe.send((request, run, policy))
-            replies = [
-                self._player.play(instance, request, run, policy, queue),
-                *map(_reply, children),
-            ]
+            parts = _play_share(self._player, instances, progress, request, run, policy)
+            for child in children:
+                parts += iter(functools.partial(_reply, child), None)
         except BaseException:  # the others may be stuck in an episode
             while self._children:
                 self._children.pop().kill()
             raise
-        self._seconds_of_play = (time.perf_counter() - began) * len(replies)
-        if not children:
-            return replies[0][1]
-        order = np.argsort([index for indices, _ in replies for index in indices])
-        batch = join([part for _, part in replies], np.array([len(order)]))
-        if request.by_steps:
-            return just_enough(batch, order, np.array([size]))
-        return batch.select(order, batch.counts)
+        self._seconds_of_play = (time.perf_counter() - began) * (len(children) + 1)
+        return in_order(parts, size if request.by_steps else None)
 
     def _start(self, count: int) -> list[Child]:
         while len(self._children) < count:
@@ -99,7 +125,7 @@ class Workers:
             child.dismiss()
 
 
-def _reply(child: Child) -> tuple[list[int], Batch]:
+def _reply(child: Child) -> Played | None:
     # A dead worker's own children can keep its pipe open, so waiting for its end is not enough.
     while not child.pipe.poll(0.2) and child.process.is_alive():
         pass
@@ -118,18 +144,22 @@ def _serve(pipe: Connection, runs: list[Settings], sampler: Sampler, progress: A
         notices_to(lambda _: None),  # its parent says the same
         contextlib.ExitStack() as stack,
     ):
-        player = GymPlayer(runs[0], env, sampler)
+        player = make_player(runs[0], env, sampler)
         instance_of = functools.cache(
-            lambda run: stack.enter_context(contextlib.closing(Instance(runs[run], env)))
+            lambda run, _: stack.enter_context(contextlib.closing(Instance(runs[run], env)))
         )
         for request, run, policy in iter(pipe.recv, None):
-            reply: Any
             try:
-                queue = episode_queue(request, run, progress)
-                reply = player.play(instance_of(run), request, run, policy, queue)
+                parts = _play_share(
+                    player, functools.partial(instance_of, run), progress, request, run, policy
+                )
             except UsageError as error:
-                reply = error
+                pipe.send(error)
             except (Exception, SystemExit) as error:
-                reply = RuntimeError(f"{type(error).__name__}: {error}")
-                reply.add_note(f"Raised in a worker process:\n{traceback.format_exc()}")
-            pipe.send(reply)
+                plain = RuntimeError(f"{type(error).__name__}: {error}")
+                plain.add_note(f"Raised in a worker process:\n{traceback.format_exc()}")
+                pipe.send(plain)
+            else:
+                while parts:  # one by one, since sending makes a copy
+                    pipe.send(parts.pop())
+                pipe.send(None)

@@ -16,6 +16,7 @@ from pgrun.errors import UsageError
 from pgrun.store.run import Run
 
 _MAX_NAME_BYTES = 120
+_CONV = {"name": "conv", "hidden": [512], "activation": "relu"}  # as in conf/net/conv.yaml
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,4 +79,7 @@ def _completed(settings: Settings, env: EnvFacts) -> Settings:
     resolved = replace(
         settings.env, max_episode_steps=env.max_episode_steps, solved_at=env.solved_at
     )
-    return replace(settings, env=resolved)
+    net = settings.net
+    if net.name == "auto":
+        net = replace(net, **_CONV) if env.is_image else replace(net, name="medium")
+    return replace(settings, env=resolved, net=net)

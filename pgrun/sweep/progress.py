@@ -47,6 +47,7 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
         "Network": {"_target_": net.target}
         if net.target
         else {
+            "net": net.name if net.is_module else None,
             "hidden": net.hidden,
             "activation": net.activation,
             "compiled": net.compiled and None,

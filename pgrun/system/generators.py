@@ -3,19 +3,54 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from pgrun.kernels.randomness import derived_seed
+from pgrun.kernels.randomness import USER_CALLS, derived_seed
+
+Item = TypeVar("Item")
 
 
-def seed_globals(key: int) -> None:
-    """From a 64-bit key. NumPy and torch share an algorithm, so each takes its own half."""
+def seed_globals(key: int, is_setup: bool = False) -> None:
+    """From a 64-bit key. NumPy and torch share an algorithm, so each takes its own half.
+
+    Seeding a GPU that is not yet in use is slow, so that is done only for set-up.
+    """
     random.seed(key)
     np.random.seed(key & 0xFFFFFFFF)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key >> 32)
+        if is_setup or torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(key)
+
+
+def _saved() -> Callable[[], None]:
+    """A function that puts every generator back as it is now."""
+    restores = [
+        partial(random.setstate, random.getstate()),
+        partial(np.random.set_state, np.random.get_state()),
+    ]
+    if torch := sys.modules.get("torch"):
+        restores.append(partial(torch.set_rng_state, torch.get_rng_state()))
+        if torch.cuda.is_initialized():
+            restores.append(partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all()))
+
+    def restore() -> None:
+        for part in restores:
+            part()
+
+    return restore
+
+
+def with_own_generators(steps: Iterator[Item]) -> Iterator[Item]:
+    """Whatever draws between two of these steps makes no difference to them."""
+    for step in steps:
+        restore = _saved()
+        yield step
+        restore()
 
 
 def drew_since_seeding(key: int) -> bool:
@@ -37,14 +72,15 @@ def globals_preserved() -> Iterator[None]:
         seeding = vars(np.random.bit_generator)
         stack.callback(seeding.update, randbits=seeding["randbits"])
         seeding["randbits"] = random.getrandbits
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if (torch := sys.modules.get("torch")) and not torch.cuda.is_initialized():
+            stack.callback(
+                torch.cuda.manual_seed_all, torch.initial_seed()
+            )  # as manual_seed left it
+        stack.callback(_saved())
         yield
 
 
 def seed_plugin(seed: int, purpose: int, index: int = 0) -> None:
     """For a user's network, baseline or loss. Saved runs rely on torch taking the key's lower half."""
     key = derived_seed(seed, purpose, index)
-    seed_globals(key >> 32 | (key & 0xFFFFFFFF) << 32)
+    seed_globals(key >> 32 | (key & 0xFFFFFFFF) << 32, is_setup=purpose != USER_CALLS)

@@ -30,11 +30,9 @@ class Population(Composite):
         self.settings = shared = runs[0]
         self.env = env = inspect_env(shared.env)
         self.backend = backend = Backend(shared, device, cores.count)
-        self.policy = Policy(runs, env.observation_shape, env.actions, backend)
+        self.policy = Policy(runs, env, backend)
         self.rollout = make_rollout(runs, self.policy, env, cores)
-        self.estimator = Estimator(
-            Context(runs, env.observation_size, env.max_episode_steps, backend)
-        )
+        self.estimator = Estimator(Context(runs, self.policy, env.max_episode_steps, backend))
         max_norms = np.array([run.clip_grad_norm or 0.0 for run in runs])
         self.optimiser = Optimiser(shared.optimizer, self.policy.network, max_norms)
         self.rule = importlib.import_module(f"pgrun.updates.{shared.update}").Rule(

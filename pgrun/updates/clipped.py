@@ -59,9 +59,15 @@ class Rule(batch.Rule):
         epochs, minibatches = self.runs[0].clipped.epochs, self.runs[0].clipped.minibatches
         layout, terms, before = objective.layout, objective.terms, objective.outputs()
         runs, clipped = layout.runs.repeat(layout.lengths), np.zeros((len(rates), 1))
-        dealt, rng = np.zeros(len(runs), np.int64), np.zeros(1, np.uint64)
+        items, copies = layout, np.ones(1, np.int64)
+        if objective.network.has_memory:  # a step needs its whole past, so deal whole episodes
+            items, copies = Layout.of_runs(layout.counts), layout.lengths
+            minibatches = min(minibatches, len(layout.lengths))
+        places, rng = np.zeros(items.lengths.sum(), np.int64), np.zeros(1, np.uint64)
         for epoch in range(epochs):
-            _deal(layout, self._seeds, updates * epochs + epoch, minibatches, rng, dealt)
+            dealt = _deal(
+                items, self._seeds, updates * epochs + epoch, minibatches, rng, places
+            ).repeat(copies)
             for minibatch in range(min(minibatches, layout.steps.max())):
                 steps = np.flatnonzero(dealt == minibatch)
                 own = Layout.of_runs(np.bincount(runs[steps], minlength=len(rates)))

@@ -8,6 +8,7 @@ import numpy as np
 
 from pgrun.kernels.each import ForEach, Layout, PerStep, each_run, take
 from pgrun.kernels.link import Function
+from pgrun.policy.history import AfterHistory
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.network import Network
 
@@ -59,6 +60,14 @@ class Objective:
 
     def select(self, steps: np.ndarray, layout: Layout) -> Self:
         """The sum over these steps alone."""
+        network, rows = self.network, steps
+        if network.has_memory:
+            network = AfterHistory(network, self.layout, steps)
+            rows = network.history
         return dataclasses.replace(
-            self, layout=layout, inputs=self.inputs[steps], terms=take(self.terms, steps)
+            self,
+            network=network,
+            layout=layout,
+            inputs=self.inputs[rows],
+            terms=take(self.terms, steps),
         )

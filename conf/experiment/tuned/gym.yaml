@@ -2,7 +2,7 @@
 # For an environment that pgrun knows nothing about. Nothing here depends on the scale of its
 # rewards or observations.
 defaults:
-  - /net: medium
+  - /net: auto
   - /baseline: value
 
 init:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pgrun.config.schema import Settings
 from pgrun.estimator.returns import reward_to_go
-from pgrun.policy.policy import Backend
+from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.batch import Batch
 from pgrun.state import Composite
 
@@ -16,7 +16,7 @@ Metrics = dict[str, np.ndarray]  # each [runs]
 
 class Context(NamedTuple):
     runs: Sequence[Settings]
-    observation_size: int
+    policy: Policy
     episode_limit: int | None
     backend: Backend
 

@@ -32,7 +32,7 @@ class Linear(Baseline):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        runs, features = len(context.runs), 2 * context.observation_size + 4
+        runs, features = len(context.runs), 2 * context.policy.observation_size + 4
         self._products = np.zeros((runs, features, features + 1))  # Φᵀ[Φ G]
         self._theta = np.zeros((runs, features))
 

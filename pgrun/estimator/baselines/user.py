@@ -15,7 +15,7 @@ class UserBaseline(Baseline):
         (run,) = context.runs
         self._name = run.baseline.target
         self._user = UserObject(
-            run.baseline, run.seed, context.backend.device, context.observation_size
+            run.baseline, run.seed, context.backend.device, context.policy.observation_size
         )
         self.parts = {"user": self._user}
 

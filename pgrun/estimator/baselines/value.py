@@ -1,11 +1,11 @@
 """A learned value function: the critic."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
+from pgrun.estimator.baselines.critic_inputs import CriticInputs
 from pgrun.estimator.returns import lambda_return, reward_to_go
 from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
 from pgrun.kernels.link import inlined
@@ -48,13 +48,13 @@ def _in_reward_units(outputs: PerStep, shift: PerRun, scale: PerRun, out: PerSte
         out[step] = shift[0] + outputs[step, 0] / scale[0]
 
 
-@each_run
-def _with_time(observations: PerStep, t: PerStep, limit: int, inputs: PerStep) -> None:
-    """The time goes from −1 to 1 over the longest episode. With a `limit` of 0, it is logarithmic."""
-    for step in range(len(t)):
-        for column in range(observations.shape[1]):
-            inputs[step, column] = observations[step, column]
-        inputs[step, -1] = (t[step] / (limit / 2) if limit else math.log1p(t[step]) / 4) - 1
+class _Evaluated(NamedTuple):
+    """The critic's view of a batch, from before it learns from it."""
+
+    batch: Batch
+    inputs: np.ndarray
+    outputs: np.ndarray
+    final_values: np.ndarray  # [episodes]
 
 
 class Value(Baseline):
@@ -69,47 +69,47 @@ class Value(Baseline):
         super().__init__(context)
         runs, self._critic = context.runs, context.runs[0].critic
         self._is_per_step = runs[0].update == "per_step"
-        self._sees_time = self._critic.time_input and not self._critic.bootstrap
+        sees_time = self._critic.time_input and not self._critic.bootstrap
+        self._inputs = CriticInputs(context.policy, sees_time, context.episode_limit)
         self._rates = np.array([run.critic.lr for run in runs])
         self._gae_lambda = np.array([run.critic.gae_lambda for run in runs])
         self._is_monte_carlo = not self._critic.bootstrap and self._gae_lambda.min() == 1
 
-        sizes = [context.observation_size + self._sees_time, *self._critic.hidden, 1]
+        sizes = [self._inputs.size, *self._critic.hidden, 1]
         shape, seeds = Architecture(sizes, "relu"), [run.seed for run in runs]
         initial = [shape.initial(derived_seed(seed, CRITIC_WEIGHTS), 0.0) for seed in seeds]
         self._network = context.backend.mlp(shape, np.array(initial))
+        if self._inputs.are_deferred:
+            self._network = context.backend.in_pieces(self._network, self._inputs.size)
         self._optimiser = Optimiser(self._critic.optimizer, self._network)
         self._targets = Normaliser(len(runs), 1)
-        self._latest: tuple[Batch, np.ndarray, np.ndarray] | None = None
+        self._latest: _Evaluated | None = None
         self._before_batch: State | None = None
 
-    def _inputs_and_outputs(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """`estimate` and `fit` both need these."""
-        if not (self._latest and self._latest[0] is batch):
-            inputs, limit = batch.observations, self.context.episode_limit or 0
-            if self._sees_time:
-                room = np.empty((len(inputs), inputs.shape[1] + 1), np.float32)
-                inputs = _with_time(batch.layout, inputs, batch.t, limit, room)
-            self._latest = batch, inputs, self._network.forward(inputs, batch.layout)
-        return self._latest[1:]
+    def _evaluate(self, batch: Batch) -> _Evaluated:
+        """Once for each batch."""
+        if not (self._latest and self._latest.batch is batch):
+            inputs = self._inputs.of_steps(batch)
+            outputs = self._network.forward(inputs, batch.layout)
+            self._latest = _Evaluated(batch, inputs, outputs, self._final_values(batch))
+        return self._latest
 
     def _values(self, outputs: np.ndarray, layout: Layout) -> np.ndarray:
         return _in_reward_units(layout, outputs, self._targets.shift, self._targets.scale)
 
     def estimate(self, batch: Batch, gamma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        layout, (inputs, outputs) = batch.layout, self._inputs_and_outputs(batch)
+        layout, (_, inputs, outputs, finals) = batch.layout, self._evaluate(batch)
         values = self._values(outputs, layout)
         if self._is_monte_carlo:
             returns = reward_to_go(layout, batch.rewards, gamma)
         else:
-            self._latest_finals = finals = self._final_values(batch)
             returns = lambda_return(layout, batch.rewards, values, finals, gamma, self._gae_lambda)
         return returns, self._step_through(inputs, layout, returns) if self._is_per_step else values
 
     def monte_carlo(self, batch: Batch, gamma: np.ndarray, returns: np.ndarray) -> np.ndarray:
         if self._is_monte_carlo:
             return returns
-        finals, ones = self._latest_finals, np.ones(len(gamma))
+        finals, ones = self._evaluate(batch).final_values, np.ones(len(gamma))
         return lambda_return(batch.layout, batch.rewards, returns, finals, gamma, ones)
 
     def _final_values(self, batch: Batch) -> np.ndarray:
@@ -117,7 +117,9 @@ class Value(Baseline):
         if not self._critic.bootstrap:
             return np.zeros(len(batch.lengths), np.float32)
         layout = Layout.of_runs(batch.counts)
-        values = self._values(self._network.forward(batch.final_observations, layout), layout)
+        values = self._values(
+            self._network.forward(self._inputs.of_final_observations(batch), layout), layout
+        )
         return np.where(batch.terminated, 0, values)
 
     def _objective(self, inputs: np.ndarray, layout: Layout, returns: np.ndarray) -> Objective:
@@ -140,7 +142,7 @@ class Value(Baseline):
         return _in_reward_units(layout, np.ascontiguousarray(outputs), shift, scale)
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
-        inputs, outputs = self._inputs_and_outputs(batch)
+        _, inputs, outputs, _ = self._evaluate(batch)
         self._latest = self._before_batch = None
         if not self._is_per_step:
             objective = self._objective(inputs, batch.layout, returns)

@@ -1,0 +1,86 @@
+"""`net=conv`: a convolutional policy for images of any size, in any order of axes."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor, nn
+
+from pgrun.policy.layers import ACTIVATIONS, dense_layers
+
+# Filters, kernel size and stride. Large images get those of DQN (Mnih et al., 2015).
+_FOR_SCREENS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+_FOR_BOARDS = [(16, 3, 1)]
+_HALVING = (64, 3, 2)
+_SMALLEST_SCREEN, _MOST_PLACES = 36, 128
+
+
+def image_axes(shape: tuple[int, ...]) -> list[int]:
+    """The height's axis, the width's, then the rest, which count as channels.
+
+    The picture is in the two neighbouring axes that are largest, and then most nearly square.
+    """
+    first = max(
+        range(len(shape) - 1), key=lambda at: (min(shape[at : at + 2]), -max(shape[at : at + 2]))
+    )
+    return [first, first + 1, *(axis for axis in range(len(shape)) if axis - first not in (0, 1))]
+
+
+def channel_of_each_value(shape: tuple[int, ...]) -> np.ndarray:
+    channels = [1 if axis in image_axes(shape)[:2] else size for axis, size in enumerate(shape)]
+    return np.broadcast_to(np.arange(math.prod(channels)).reshape(channels), shape).ravel()
+
+
+class Conv(nn.Module):
+    """Convolutions, then dense layers of the sizes in `hidden`. The last one's values are the features."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        num_outputs: int,
+        hidden: list[int],
+        activation: str,
+        scale: float,
+    ) -> None:
+        super().__init__()
+        self.axes, self.scale = [0, *(axis + 1 for axis in image_axes(shape))], scale
+        height, width, *rest = (shape[axis] for axis in image_axes(shape))
+        self.image_shape = height, width, math.prod(rest)
+        layers = list(_convolutions(*self.image_shape))
+        dense = dense_layers([layers[-1][1], *hidden], activation)
+        # The first dense layer has thousands of inputs. Unless its sums are normalised, one step of
+        # Adam at an ordinary rate can switch all its units off.
+        dense.insert(1, nn.LayerNorm(hidden[0]))
+        self.convolutions = nn.Sequential(
+            *(part for layer, _ in layers for part in (layer, ACTIVATIONS[activation]()))
+        )
+        self.dense, self.head = nn.Sequential(*dense), nn.Linear(hidden[-1], num_outputs)
+
+    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        # In memory the channels stay last, which is the order that torch convolves fastest.
+        images = observations.permute(self.axes).reshape(-1, *self.image_shape).contiguous()
+        maps = self.convolutions(
+            (images if self.scale == 1 else images * self.scale).permute(0, 3, 1, 2)
+        )
+        features = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
+        return self.head(features), features
+
+
+def _convolutions(height: int, width: int, channels: int) -> Iterator[tuple[nn.Conv2d, int]]:
+    """Each layer, and how many values it gives."""
+    is_screen = min(height, width) >= _SMALLEST_SCREEN
+    plan = list(_FOR_SCREENS if is_screen else _FOR_BOARDS)
+    while plan or height * width > _MOST_PLACES:
+        filters, kernel, stride = plan.pop(0) if plan else _HALVING
+        # A board keeps its size. Otherwise, pad just enough that no row or column goes unseen.
+        above, beside = (
+            ((kernel - size) % stride + 1) // 2 if is_screen and size >= kernel else 1
+            for size in (height, width)
+        )
+        height = (height + 2 * above - kernel) // stride + 1
+        width = (width + 2 * beside - kernel) // stride + 1
+        yield (
+            nn.Conv2d(channels, filters, kernel, stride, (above, beside)),
+            filters * height * width,
+        )
+        channels = filters

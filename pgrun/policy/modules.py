@@ -1,0 +1,33 @@
+"""Make the torch module that a run's settings name, from its seed."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from pgrun.config.imports import instantiate
+from pgrun.config.schema import Settings
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.kernels.randomness import POLICY_WEIGHTS
+from pgrun.policy.conv import Conv
+from pgrun.policy.gru import Gru
+from pgrun.system.generators import seed_plugin
+
+
+def make_module(settings: Settings, env: EnvFacts) -> nn.Module:
+    net, outputs = settings.net, env.actions.outputs
+    seed_plugin(settings.seed, POLICY_WEIGHTS)
+    if net.target:
+        return instantiate(net, env.observation_shape, outputs)
+    module: Gru | Conv
+    if net.name == "gru":
+        module = Gru(env.observation_size, outputs, net.hidden, net.activation)
+    else:
+        is_raw_bytes = env.observation_dtype == np.uint8 and not settings.normalize_observations
+        scale = 1 / 255 if is_raw_bytes else 1
+        module = Conv(env.observation_shape, outputs, net.hidden, net.activation, scale)
+    with torch.no_grad():
+        for parameter in module.head.parameters():
+            parameter.mul_(settings.init.output_scale)
+        if settings.init.bias is not None:
+            module.head.bias.copy_(torch.tensor(settings.init.bias))
+    return module

@@ -1,0 +1,108 @@
+"""Run one run's network on a piece of the batch at a time, which bounds memory and uses all cores.
+
+Where the cuts fall, and the order of the sums, depend on the batch alone. So the number of threads
+changes no result.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from pgrun.kernels.each import Layout
+from pgrun.kernels.threads import WORTH_A_THREAD, Threads
+from pgrun.policy.network import Act, Network, Wrapped
+from pgrun.state import State
+
+Result = TypeVar("Result")
+
+# In multiply-adds: the size of a piece when learning, and when acting.
+_LEARNING_WORK, _ACTING_WORK = 2**28, 2**25
+_FEWEST_STEPS, _MOST_STEPS, _FEWEST_ACTING = 128, 2**16, 4
+_COST_OF_AN_INPUT = 100  # so that a cheap network on huge images gets small pieces too
+
+
+class InPieces(Wrapped):
+    """`scale` makes the pieces larger, for a GPU."""
+
+    def __init__(self, network: Network, input_size: int, threads: Threads, scale: int = 1) -> None:
+        super().__init__(network)
+        cost, self._threads = max(network.step_cost, _COST_OF_AN_INPUT * input_size), threads
+        self._learning_steps = scale * min(max(_LEARNING_WORK // cost, _FEWEST_STEPS), _MOST_STEPS)
+        self._acting_steps = scale * max(_ACTING_WORK // cost, _FEWEST_ACTING)
+        self._for_thread = functools.cache(lambda thread: network.twin() if thread else network)
+
+    def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:
+        def job(thread: int, rows: slice, part: Layout) -> np.ndarray:
+            return self._for_thread(thread).forward(np.asarray(inputs[rows]), part)
+
+        return np.concatenate([*self._each(job, self._cut(layout))])
+
+    def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
+        def job(thread: int, rows: slice, part: Layout) -> np.ndarray:
+            return self._for_thread(thread).vjp(np.asarray(inputs[rows]), part, slopes[rows])
+
+        return functools.reduce(np.ndarray.__iadd__, self._each(job, self._cut(layout)))
+
+    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
+        def job(thread: int, rows: slice, part: Layout) -> np.ndarray:
+            return self._for_thread(thread).jvp(np.asarray(inputs[rows]), part, direction)
+
+        return np.concatenate([*self._each(job, self._cut(layout))])
+
+    def frozen(self) -> Act:
+        actors = functools.cache(lambda thread: self._for_thread(thread).frozen())
+
+        def act(
+            inputs: np.ndarray, layout: Layout, memory: np.ndarray
+        ) -> tuple[np.ndarray, np.ndarray]:
+            if len(inputs) <= self._acting_steps:
+                return actors(0)(inputs, layout, memory)
+            results = self._each(
+                lambda thread, rows, part: actors(thread)(inputs[rows], part, memory[rows]),
+                _even_pieces(len(inputs), self._acting_steps),
+            )
+            outputs, features = zip(*results, strict=True)
+            return np.concatenate(outputs), np.concatenate(features)
+
+        return act
+
+    def _cut(self, layout: Layout) -> list[tuple[slice, Layout]]:
+        if not self.has_memory:
+            return _even_pieces(int(layout.lengths.sum()), self._learning_steps)
+        # An episode stays whole, in the piece where it starts.
+        starts = layout.first_steps
+        firsts = np.unique(starts // self._learning_steps, return_index=True)[1]
+        return [
+            (
+                slice(starts[first], starts[first] + lengths.sum()),
+                Layout(lengths, np.array([len(lengths)])),
+            )
+            for first, lengths in zip(firsts, np.split(layout.lengths, firsts[1:]), strict=True)
+        ]
+
+    def _each(
+        self, job: Callable[[int, slice, Layout], Result], pieces: list[tuple[slice, Layout]]
+    ) -> Iterator[Result]:
+        """In order, with one piece for each thread at a time."""
+        for first in range(0, len(pieces), self._threads.count):
+            now = pieces[first : first + self._threads.count]
+            yield from self._threads.share(
+                lambda thread, index, _: job(thread, *now[index]),  # noqa: B023 (called at once)
+                len(now),
+                len(now) * WORTH_A_THREAD,
+            )
+
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        self._for_thread.cache_clear()  # twins have their own copies of what is not trained
+
+
+def _even_pieces(steps: int, most: int) -> list[tuple[slice, Layout]]:
+    count = -(-steps // most)
+    bounds = pairwise(steps * piece // count for piece in range(count + 1))
+    return [
+        (slice(first, stop), Layout.of_runs(np.array([stop - first]))) for first, stop in bounds
+    ]
