@@ -1,38 +1,52 @@
-"""Which device a job trains on."""
+"""Which devices a job trains on."""
 
-import ctypes
-import sys
-
+from pgrun.config.checks import parameter_count
 from pgrun.config.schema import Settings
+from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
+from pgrun.policy.policy import Backend, Policy
+from pgrun.sweep import cards
+from pgrun.system.notices import notify
+from pgrun.system.numerics import repeatable_numerics
 
-GPU_PARAMETERS = 1_000_000
+# Multiply-adds for each step, from which a GPU is expected to gain.
+GPU_STEP_COST = 1_000_000
 
 
-def choose_device(settings: Settings, parameters: int) -> str:
-    # The job is weighed first: importing torch and looking for a GPU take time.
-    may_gain = parameters >= GPU_PARAMETERS or settings.net.target
-    if settings.device == "cpu" or (settings.device == "auto" and not may_gain):
-        return "cpu"
+def choose_devices(settings: Settings, env: EnvFacts) -> list[str]:
+    """The CPU, or the cards to spread the job's runs over."""
+    if settings.device == "cpu":
+        return ["cpu"]
     if settings.device == "auto":
-        return "cuda:0" if _has_gpu() else "cpu"
-    import torch
-
-    index = int(settings.device.partition(":")[2] or 0)
-    if index >= (count := torch.cuda.device_count()):
+        return _cards_if_they_gain(settings, env) or ["cpu"]
+    working, problems = cards.find_cards()
+    if chosen := [card for card in working if settings.device in ("cuda", card)]:
+        return chosen
+    if working and settings.device not in problems:
         raise UsageError(
-            f"device={settings.device}, but torch {torch.__version__} finds {count or 'no'} "
-            f"GPU{'s' * (count > 1)}. Use device=cpu."
+            f"device={settings.device}, but the GPUs that work are {', '.join(working)}."
         )
-    return f"cuda:{index}"
+    problem = problems.get(settings.device) or next(iter(problems.values()))
+    raise UsageError(f"device={settings.device}, but {problem}. Use device=cpu.")
 
 
-def _has_gpu() -> bool:
-    # torch takes a second to import, and cannot use a card whose driver does not load.
+def _cards_if_they_gain(settings: Settings, env: EnvFacts) -> list[str]:
+    # The quick questions come first, since trying a card takes seconds.
+    if settings.net.is_module:
+        may_gain = cards.has_driver() and _module_cost(settings, env) >= GPU_STEP_COST
+    else:
+        may_gain = parameter_count(settings, env) >= GPU_STEP_COST and cards.has_driver()
+    if not may_gain:
+        return []
+    working, problems = cards.find_cards()
+    if not working:
+        notify(f"Training on the CPU, since {next(iter(problems.values()))}.")
+    return list(working)
+
+
+def _module_cost(settings: Settings, env: EnvFacts) -> int:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    import torch
-
-    return torch.cuda.is_available()
+        with repeatable_numerics(uses_torch=True):
+            return Policy([settings], env, Backend(settings)).network.step_cost
+    except Exception:  # the run will meet the same error, and fail alone
+        return 0

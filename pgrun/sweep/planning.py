@@ -1,14 +1,15 @@
 """Group runs into populations, and cut those into pieces that bound memory and fill the cores."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from pgrun.config.checks import batch_steps, parameter_count
 from pgrun.config.schema import Settings, defining_values
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.store.run import Run
-from pgrun.sweep.devices import choose_device
+from pgrun.sweep import cards
+from pgrun.sweep.devices import choose_devices
 from pgrun.sweep.jobs import EnvCatalogue
 
 # Settings with a value for each run of a population.
@@ -53,8 +54,8 @@ def populations(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def _trains_alone(settings: Settings, device: str) -> bool:
-    """Users' classes are written for one run. On a CPU, torch would round by a run's neighbours."""
-    is_users = any(plugin.target for plugin in settings.plugins)
+    """Modules and users' classes hold one run. On a CPU, torch would round by a run's neighbours."""
+    is_users = settings.net.is_module or any(plugin.target for plugin in settings.plugins)
     return is_users or (settings.uses_torch and device == "cpu")
 
 
@@ -64,9 +65,7 @@ def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
         return 1
     each = max(_bytes_per_run(run.settings, env, device) for run in runs)
     if device != "cpu":
-        import torch
-
-        return max(torch.cuda.mem_get_info(device)[0] // 2 // each, 1)
+        return max(cards.find_cards().free_bytes[device] // 2 // each, 1)
     most = _MOST_COMPILED if env.dynamics else _MOST_GYMNASIUM
     return max(min(_PIECE_BYTES // each, most), 1)
 
@@ -81,17 +80,21 @@ def _bytes_per_run(settings: Settings, env: EnvFacts, device: str) -> int:
 
 
 def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Piece]:
-    pieces, groups = [], populations(runs)
+    pieces, groups, load = [], populations(runs), Counter[str]()
     for group in groups:
         shared = group[0].settings
         env = envs(shared)
-        device = choose_device(shared, parameter_count(shared, env))
-        count = -(-len(group) // _largest_piece(group, env, device))
-        # With many populations there is work for every core already, and splitting only adds overhead.
-        if device == "cpu" and (count > 1 or len(groups) < 2 * cores):
-            count = min(count + -count % cores, len(group))
+        devices = choose_devices(shared, env)
+        count = -(-len(group) // min(_largest_piece(group, env, device) for device in devices))
+        places = cores if devices == ["cpu"] else len(devices)
+        # With many populations there is work for every place already, and splitting only adds overhead.
+        if count > 1 or len(groups) < 2 * places:
+            count = min(count + -count % places, len(group))
         # Dealt in turn, so that each piece gets its share of the slow settings.
-        pieces += [Piece(group[index::count], device, env.is_stateless) for index in range(count)]
+        for index in range(count):
+            device = min(devices, key=load.__getitem__)
+            pieces.append(Piece(group[index::count], device, env.is_stateless))
+            load[device] += 1
     return pieces
 
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
+import sys
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece, plan_pieces
 from pgrun.sweep.progress import Display, resume_command
 from pgrun.sweep.worker import Compiling, Ended, Message, serve, train_piece
+from pgrun.system.notices import notices_to
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import Child, Cores
 from pgrun.system.signals import StopRequest
@@ -31,7 +34,8 @@ _STUCK_SECONDS = 60
 def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores) -> None:
     """Train each run to its end, from its checkpoint if it has one."""
     while runs:
-        pieces = plan_pieces(runs, envs, cores.count)
+        with notices_to(functools.cache(lambda line: print(line, file=sys.stderr))):  # each once
+            pieces = plan_pieces(runs, envs, cores.count)
         load_compiler()
         uses_torch = any(run.settings.uses_torch for run in runs)  # once, for all the workers
         with repeatable_numerics(uses_torch), StopRequest() as stop:
@@ -64,28 +68,43 @@ class _Scheduler:
 
     def run(self) -> None:
         runs = [run for piece in self._waiting for run in piece.runs]
-        on_cpu = all(piece.device == "cpu" for piece in self._waiting)
-        if len(runs) > 1 and on_cpu and self._cores.start_method and runs[0].settings.cores != 1:
+        if len(runs) > 1 and runs[0].settings.cores != 1:
             self._run_in_children()
-        while self._has_work():
+        while self._waiting and not self._stop.value:
             piece = self._waiting.popleft()
             receive = functools.partial(self._receive, piece)
             receive(train_piece(piece, self._cores, self._stop, receive))
 
-    def _has_work(self) -> bool:
-        return bool(self._waiting) and not self._stop.value
+    def _launcher(self, piece: Piece) -> Cores:
+        return self._cores.for_training(piece.device, piece.runs[0].settings.uses_torch)
+
+    def _next_piece(self, busy: Collection[Piece]) -> Piece | None:
+        """The first that can start in a child now. A card takes one at a time."""
+        if self._stop.value or len(busy) >= self._cores.count:
+            return None
+        taken = {piece.device for piece in busy} - {"cpu"}
+        for index, piece in enumerate(self._waiting):
+            if piece.device not in taken and self._launcher(piece).start_method:
+                del self._waiting[index]
+                return piece
+        return None
 
     def _run_in_children(self) -> None:
-        idle: list[Child] = []
+        idle: dict[str, list[Child]] = defaultdict(list)  # by device
         busy: dict[Child, Piece] = {}
         heard = time.monotonic()
         try:
-            while (busy or self._has_work()) and time.monotonic() - heard < _STUCK_SECONDS:
-                while len(busy) < self._cores.count and self._has_work():
-                    share = max(self._cores.count // (len(busy) + len(self._waiting)), 1)
-                    child = idle.pop() if idle else Child(self._cores, serve, self._stop)
-                    busy[child] = self._waiting.popleft()
-                    child.pipe.send((busy[child], dataclasses.replace(self._cores, count=share)))
+            while time.monotonic() - heard < _STUCK_SECONDS:
+                while piece := self._next_piece(busy.values()):
+                    share = max(self._cores.count // (len(busy) + len(self._waiting) + 1), 1)
+                    spare = idle[piece.device]
+                    child = (
+                        spare.pop() if spare else Child(self._launcher(piece), serve, self._stop)
+                    )
+                    busy[child] = piece
+                    child.pipe.send((piece, dataclasses.replace(self._cores, count=share)))
+                if not busy:
+                    break
                 # With a timeout, since a dead child's own children can keep its pipe open.
                 ready = wait([child.pipe for child in busy], timeout=1)
                 heard = heard if self._stop.value and not ready else time.monotonic()
@@ -94,14 +113,14 @@ class _Scheduler:
                     self._receive(busy[child], message)
                     if isinstance(message, Ended):
                         # State may also live in a module, where the next run must not find it.
-                        if busy.pop(child).is_stateless and child.process.is_alive():
-                            idle.append(child)
+                        if (piece := busy.pop(child)).is_stateless and child.process.is_alive():
+                            idle[piece.device].append(child)
                         else:
                             child.dismiss()
         finally:
             for child in busy:
                 child.kill()
-            for child in idle:
+            for child in itertools.chain(*idle.values()):
                 child.dismiss()
 
     @staticmethod

@@ -21,6 +21,16 @@ class Cores:
 
     count: int = 1
     start_method: str | None = None
+    may_spawn: bool = False
+
+    def for_training(self, device: str, uses_torch: bool) -> "Cores":
+        """A forked child cannot use a GPU, nor autograd if its parent has used that with a GPU in sight."""
+        if device != "cpu":
+            return dataclasses.replace(self, start_method="spawn" if self.may_spawn else None)
+        torch = sys.modules.get("torch")
+        if uses_torch and not self.may_spawn and torch and torch.cuda.is_available():
+            return dataclasses.replace(self, start_method=None)
+        return self
 
     @property
     def context(self) -> Any:
@@ -69,15 +79,10 @@ def _follow_parent() -> None:
 def usable_cores(wanted: int | None, fresh_process: bool) -> Cores:
     """`fresh_process` means that pgrun's command line is all that has run in this process.
 
-    Forking is instant and keeps a notebook's own environments, but is safe only on Linux, and not
-    once torch may have started threads for a GPU. Spawning would rerun a caller's script.
+    Forking is instant and keeps a notebook's own environments, but is safe only on Linux.
+    Spawning would rerun a caller's script.
     """
     if sys.platform == "linux":
-        count = wanted or len(os.sched_getaffinity(0))
-        torch = sys.modules.get("torch")
-        can_fork = fresh_process or not (torch and torch.cuda.is_available())
-        return Cores(
-            count, "fork" if can_fork and not multiprocessing.current_process().daemon else None
-        )
-    else:
-        return Cores(wanted or os.cpu_count() or 1, "spawn" if fresh_process else None)
+        method = None if multiprocessing.current_process().daemon else "fork"
+        return Cores(wanted or len(os.sched_getaffinity(0)), method, fresh_process)
+    return Cores(wanted or os.cpu_count() or 1, "spawn" if fresh_process else None, fresh_process)

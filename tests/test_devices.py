@@ -1,0 +1,132 @@
+"""Which device a job gets, with cards that are only pretended."""
+
+import ctypes
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from helpers import settings_for
+from msgspec.structs import replace
+
+from pgrun.errors import UsageError
+from pgrun.store.run import Run
+from pgrun.sweep import cards, scheduler
+from pgrun.sweep.jobs import EnvCatalogue
+from pgrun.sweep.planning import Piece, plan_pieces
+from pgrun.system.generators import globals_preserved, seed_globals
+from pgrun.system.processes import Cores
+
+SCREENS = "env=gym env.id=test_images:Spot +env.kwargs.shape=[84,84,3] net=conv"
+BROKEN = cards.Cards({}, {"cuda:0": "torch 2 cannot use cuda:0: no kernel image"})
+
+
+@pytest.fixture
+def with_cards(monkeypatch):
+    def pretend(found):
+        monkeypatch.setattr(cards, "has_driver", lambda: True)
+        monkeypatch.setattr(cards, "find_cards", finder := mock.Mock(return_value=found))
+        return finder
+
+    return pretend
+
+
+def working(count, free=2**36):
+    return cards.Cards({f"cuda:{index}": free for index in range(count)}, {})
+
+
+def runs_of(line, count=1):
+    return [Run(Path(str(seed)), replace(settings_for(line), seed=seed)) for seed in range(count)]
+
+
+def plan(line, count=1):
+    return plan_pieces(runs_of(line, count), EnvCatalogue(), cores=8)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("experiment=textbook", "cpu"),
+        ("net._target_=toys.NoisyNet", "cpu"),
+        ("net=gru", "cpu"),
+        ("net.hidden=[2048,2048]", "cuda:0"),
+        (f"{SCREENS} net.hidden=[16]", "cuda:0"),  # few parameters, but each is used many times
+    ],
+)
+def test_auto_tries_a_card_only_for_a_large_network(with_cards, line, expected):
+    finder = with_cards(working(1))
+    assert plan(line)[0].device == expected and finder.called == (expected != "cpu")
+
+
+def test_runs_are_spread_over_the_cards(with_cards):
+    with_cards(working(3))
+    assert [piece.device[-1] for piece in plan(SCREENS, 6)] == [*"012012"]
+    assert [len(piece.runs) for piece in plan("device=cuda", 9)] == [3, 3, 3]
+    assert {piece.device for piece in plan("device=cuda:1", 9)} == {"cuda:1"}
+    with pytest.raises(UsageError, match="cuda:0, cuda:1, cuda:2"):
+        plan("device=cuda:3")
+
+
+def test_a_job_too_large_for_the_card_trains_in_pieces(with_cards):
+    for free, is_split in ((2**28, True), (2**36, False)):
+        with_cards(working(1, free))
+        pieces = plan("experiment=textbook device=cuda", 1000)
+        assert sorted(run.settings.seed for piece in pieces for run in piece.runs) == [*range(1000)]
+        assert (len(pieces) > 1) == is_split
+
+
+def test_a_broken_card_stops_cuda_but_not_auto(with_cards, refusal, command):
+    with_cards(BROKEN)
+    assert "no kernel image. Use device=cpu." in refusal("device=cuda")
+    status, output, errors = command("-m net.hidden=[1024,1024],[1025,1024] episodes=1 plot=false")
+    assert status == 0 and "on cpu" in output and errors.count("Training on the CPU, since") == 1
+
+
+def test_each_card_is_tried_with_real_work(monkeypatch):
+    def ones(*shape, device):
+        if device == "cuda:0":
+            raise RuntimeError("CUDA error: no kernel image is available.\nMore advice")
+        return torch.zeros(shape)
+
+    monkeypatch.setattr(torch, "ones", ones)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (5, 9))
+    found = cards.try_cards()
+    assert found.free_bytes == {"cuda:1": 5} and found.problems["cuda:0"].endswith("is available")
+
+
+def test_a_trial_that_crashes_is_a_problem_not_a_crash(monkeypatch):
+    Path("crash.py").write_text("raise SystemExit(3)")
+    monkeypatch.setattr(cards, "__file__", "crash.py")
+    assert "crashed" in cards.find_cards.__wrapped__().problems["cuda"]
+
+
+def test_cpu_jobs_start_beside_gpu_jobs_and_each_card_takes_one():
+    devices = ["cuda:0", "cuda:0", "cuda:1", "cpu", "cpu", "cpu"]
+    pieces = [Piece(runs_of("experiment=plain"), device) for device in devices]
+    stop, busy = SimpleNamespace(flag=ctypes.c_bool()), []
+    queue = scheduler._Scheduler(pieces, Cores(4, "fork", may_spawn=True), stop, None)
+    while piece := queue._next_piece(busy):
+        busy.append(piece)
+    started = [(piece.device, queue._launcher(piece).start_method) for piece in busy]
+    assert started == [("cuda:0", "spawn"), ("cuda:1", "spawn"), ("cpu", "fork"), ("cpu", "fork")]
+
+
+def test_the_gpus_generators_are_seeded_and_put_back(monkeypatch):
+    monkeypatch.setattr(sys.modules["torch"], "cuda", cuda := mock.Mock())
+    with globals_preserved():
+        seed_globals(7)
+    cuda.manual_seed_all.assert_called_once_with(7)
+    cuda.set_rng_state_all.assert_called_once_with(cuda.get_rng_state_all())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_draws_on_a_card_repeat():
+    draws = []
+    for key in (1, 1, 2):
+        seed_globals(key, is_setup=True)
+        draws.append(torch.rand((), device="cuda").item())
+    assert draws[0] == draws[1] != draws[2]
