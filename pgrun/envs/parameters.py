@@ -28,7 +28,7 @@ def _like(name: str, default: Any, value: Any) -> Any:
             f"The parameter {name!r} must have a Python name, and be a number, a truth value or an "
             "array of them."
         )
-    dtype = np.dtype(_DTYPES[example.dtype.kind])
+    dtype: np.dtype[Any] = np.dtype(_DTYPES[example.dtype.kind])
     if example.ndim and dtype.kind == "b":  # Numba's records cannot hold an array of those
         dtype = np.dtype(np.int64)
     try:
