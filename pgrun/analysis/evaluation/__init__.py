@@ -1,0 +1,1 @@
+"""`pgrun eval`: fresh episodes of saved policies, and of the rules that they should beat."""
