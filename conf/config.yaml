@@ -27,6 +27,8 @@ init:
   std: 1.0
   output_scale: 1.0
   bias: null
+  from: null  # a run whose policy this one starts from
+  checkpoint: last
 
 gamma: 0.99
 lr: 1.0e-3

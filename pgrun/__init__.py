@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pgrun.errors import UsageError
 from pgrun.version import VERSION
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pgrun.cli.outcome import RunResult
 
 __version__ = VERSION
-__all__ = ["UsageError", "load", "train"]
+__all__ = ["UsageError", "evaluate", "load", "train"]
 
 # One for each process, since a forked child would inherit a lock that nobody is left to release.
 _turns: "dict[int, threading.RLock]" = {}
@@ -46,3 +46,28 @@ def load(
         from pgrun.analysis.trained_policy import load_policy
 
         return load_policy(directory, str(checkpoint), trust)
+
+
+def evaluate(
+    runs: Any,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    against: Any = (),
+    episodes: int = 100,
+    greedy: bool = False,
+    checkpoint: str | int = "last",
+    trust: bool = False,
+) -> list[dict[str, Any]]:
+    """Play fresh episodes as `pgrun eval` does, and return what it saves for each run.
+
+    `runs` are results of `train`, or directories. `changes` are `env.*` settings by dotted key.
+    `against` lists "random" and functions from an observation to an action.
+    """
+    from pgrun.config.imports import working_directory_importable
+
+    with _turns.setdefault(os.getpid(), threading.RLock()), working_directory_importable():
+        from pgrun.analysis.evaluation.python import evaluate_from_python
+
+        return evaluate_from_python(
+            runs, changes or {}, against, episodes, greedy, str(checkpoint), trust
+        )

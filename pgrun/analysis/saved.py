@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,12 +15,11 @@ from pgrun.rollout.base import Rollout
 from pgrun.rollout.choose import make_rollout
 from pgrun.rollout.gym_rollout import GymRollout
 from pgrun.state import State, within
-from pgrun.store.checkpoint import Checkpoint, Kept, check_fit, read_checkpoint, rows_of
+from pgrun.store.checkpoint import Kept, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
+from pgrun.store.kept import choose
 from pgrun.store.run import Run, run_paths
 from pgrun.system.processes import usable_cores
-
-MID_TRAINING = "mid-training"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +34,7 @@ def open_saved(folder: os.PathLike[str], which: str, trust: bool) -> Saved:
     checkpoint = read_checkpoint(path)
     check_trust(checkpoint.settings, path, trust)
     environment = within("environment", checkpoint.tensors)
-    return Saved(Run(path, checkpoint.settings), _choose(checkpoint, which), environment)
+    return Saved(Run(path, checkpoint.settings), choose(checkpoint, which), environment)
 
 
 def open_only_run(directory: str | os.PathLike[str], which: str, trust: bool) -> Saved:
@@ -47,33 +45,6 @@ def open_only_run(directory: str | os.PathLike[str], which: str, trust: bool) ->
 
         raise UsageError(f"{directory} holds {len(paths)} runs. {advice_on_choosing(root)}")
     return open_saved(paths[0], which, trust)
-
-
-def _choose(checkpoint: Checkpoint, which: str) -> Kept:
-    last = Kept(checkpoint.counts[0], None, within("policy", checkpoint.tensors))
-    by_episode = {kept.episodes: kept for kept in (last, *checkpoint.kept.values())}
-    if which == "last":
-        return last
-    if which == "best":
-        return checkpoint.kept.get("best", last)
-    if which == MID_TRAINING:
-        return _mid_training([by_episode[episodes] for episodes in sorted(by_episode)])
-    if which.isdecimal() and int(which) in by_episode:
-        return by_episode[int(which)]
-    numbers = ", ".join(map(str, sorted(by_episode)))
-    raise UsageError(
-        f"There is no checkpoint {which}. Choose last, best, or one of these episodes: {numbers}."
-    )
-
-
-def _mid_training(policies: Sequence[Kept]) -> Kept:
-    """The last policy before the recent return first got halfway from its lowest to its highest."""
-    scored = [(kept.recent_return, kept) for kept in policies if kept.recent_return is not None]
-    if not scored:
-        return policies[0]
-    halfway = (min(score for score, _ in scored) + max(score for score, _ in scored)) / 2
-    first_past = next(index for index, (score, _) in enumerate(scored) if score >= halfway)
-    return scored[max(first_past - 1, 0)][1]
 
 
 def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:

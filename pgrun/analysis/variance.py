@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pgrun.analysis import statistics
-from pgrun.analysis.saved import MID_TRAINING, Saved, open_only_run, restore, rollout_for
+from pgrun.analysis.saved import Saved, open_only_run, restore, rollout_for
 from pgrun.analysis.variance_output import Noise, show_noise
 from pgrun.config.checks import MAX_LINEAR_OBSERVATION_SIZE
 from pgrun.config.schema import BaselineSettings, Plugin, Returns, Settings
@@ -22,6 +22,7 @@ from pgrun.kernels.randomness import ANALYSIS
 from pgrun.policy.policy import Backend
 from pgrun.rollout.base import Request, Rollout, sharing_a_start
 from pgrun.rollout.batch import Batch
+from pgrun.store.kept import MID_TRAINING
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import usable_cores
 

@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from pgrun.cli.hydra_internals import create_config_search_path, singletons, unresolved
 from pgrun.cli.hydra_settings import given_settings, refuse_unsupported
+from pgrun.cli.inherit import inherit
 from pgrun.cli.loader import Loader
 from pgrun.config.messages import unknown_setting
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings
@@ -54,6 +55,7 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         key, equals, value = argument.partition("=")
         is_path = equals and key in ("output_dir", "hydra.run.dir", "hydra.sweep.dir")
+        is_path = is_path or (key == "init.from" and "," not in value)  # which may be swept
         if is_path and value != "null" and not value.startswith(("'", '"')):
             value = QuotedString(value, Quote.single).with_quotes()
         quoted.append(key + equals + value)
@@ -194,6 +196,11 @@ def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:
 
 
 def settings_of(tree: Tree, arguments: Sequence[str]) -> Settings:
+    """A new run's."""
+    return inherit(typed_settings(tree, arguments), arguments)
+
+
+def typed_settings(tree: Tree, arguments: Sequence[str]) -> Settings:
     if isinstance(tree.get("env"), dict) and tree["env"].get("id") in (None, "???"):
         raise UsageError("env=gym needs an id, as in env=gym env.id=Taxi-v4.")
     for group in ("env", "net", "baseline"):

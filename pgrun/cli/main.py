@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _FAILED, _REFUSED = 1, 2
 _ANALYSES = {
-    "eval": "pgrun.analysis.evaluation.command:evaluate",
+    "eval": "pgrun.cli.evaluate:evaluate_typed",
     "report": "pgrun.analysis.report.command:report",
     "variance": "pgrun.analysis.variance:compare_estimators",
     "export": "pgrun.analysis.export:export",

@@ -30,6 +30,7 @@ Choices
 Other settings (docs/settings.md explains them all)
   learning    gamma, lr, episodes_per_update or steps_per_update, shared_start, group_size, critic.*
   extras      entropy_bonus, normalize_advantages, normalize_observations, clip_grad_norm, lr_decay
+  start       init.from=DIR begins with a saved policy
   budget      episodes, steps or updates; stop_at; eval_every
   running     seed, num_seeds, cores, plot, output_dir
 
@@ -125,6 +126,14 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     if command in ("eval", "export"):
         add("--greedy", action="store_true", help="take the likeliest action instead of sampling")
     if command == "eval":
+        add("settings", nargs="*", help="changes to the environment, as in +env.kwargs.size=8")
+        add(
+            "--against",
+            action="append",
+            default=[],
+            metavar="RULE",
+            help="also play `random`, or your module:function from an observation to an action",
+        )
         add("--episodes", **_count(1, 1_000_000), default=100, help="default: 100")
         add("--video", metavar="FILE", help="also record the first episode, as .gif or .mp4")
     if command == "export":

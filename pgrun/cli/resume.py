@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from pgrun.cli.compose import Composer, own_hydra_state, settings_of
+from pgrun.cli.compose import Composer, own_hydra_state, typed_settings
 from pgrun.cli.outcome import RunResult, conclude
 from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
@@ -45,7 +45,8 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
         directory.finish_laying_out(root)
         before = directory.find_runs(root)
         runs = [
-            Run(run.path, settings_of(to_dict(run.settings) | changes, arguments)) for run in before
+            Run(run.path, typed_settings(to_dict(run.settings) | changes, arguments))
+            for run in before
         ]
         unfinished, envs = [run for run in runs if not run.is_finished], EnvCatalogue()
         if changes.keys() & BUDGETS:

@@ -106,6 +106,8 @@ class InitSettings(_Section, frozen=True, kw_only=True):
     std: Rate
     output_scale: Weight
     bias: list[Number] | None
+    origin: str | None = field(default=None, name="from")
+    checkpoint: Annotated[int, Meta(ge=0, le=10**15)] | str = "last"
 
 
 class Settings(_Section, frozen=True, kw_only=True):
@@ -186,7 +188,7 @@ def _nested_targets(value: Any) -> Iterator[str]:
 OPERATIONAL = ("num_seeds", "device", "cores", "checkpoint_seconds", "plot", "output_dir")
 
 
-def to_dict(settings: Settings) -> dict[str, Any]:
+def to_dict(settings: Settings | EnvSettings) -> dict[str, Any]:
     """A copy all the way down, with every value of the type that it was given in."""
     return msgspec.to_builtins(settings, builtin_types=(bytes,))
 
@@ -230,6 +232,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             tree["env"]["log_info"] = [env["log_info"]]
     if type(tree.get("output_dir")) in (int, float):
         tree["output_dir"] = str(tree["output_dir"])
+    if isinstance(init := tree.get("init"), dict) and type(init.get("from")) in (int, float):
+        init["from"] = str(init["from"])
     try:
         return msgspec.convert(tree, Settings, strict=False)
     except msgspec.ValidationError as error:

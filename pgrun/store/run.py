@@ -44,6 +44,7 @@ class Summary(msgspec.Struct, kw_only=True):
     # Digests of the user's modules. One that changed before a resume lists them all, as in old>new.
     sources: dict[str, str] = {}
     source_changes: list[str] = []
+    started_from: dict[str, str | int] | None = None  # the policy that init.from gave it
     versions: dict[str, str] = msgspec.field(default_factory=_versions)
 
 

@@ -9,10 +9,12 @@ import numpy as np
 from pgrun.kernels.link import working_clock
 from pgrun.rollout.faults import find_faults
 from pgrun.store.checkpoint import merge_rows, read_checkpoint
+from pgrun.store.origin import open_origin
 from pgrun.store.run import Run
 from pgrun.system.signals import Abandoned, Watchdog
 from pgrun.training.population import Population
 from pgrun.training.recorder import Recorder
+from pgrun.training.warm_start import warm_start
 from pgrun.updates.optimisers import norms
 
 _FLUSH_SECONDS, _PROGRESS_SECONDS = 2.0, 0.1
@@ -41,9 +43,12 @@ class Loop:
         report: Callable[[Progress], None],
     ) -> None:
         saved = [read_checkpoint(run.path) if run.has_checkpoint else None for run in runs]
+        new = [row for row, run in enumerate(runs) if run.settings.init.origin and not saved[row]]
+        if origins := {row: open_origin(runs[row].settings) for row in new}:
+            warm_start(population, origins)
         if any(saved):
             population.load_state(merge_rows(population.state(), runs, saved))
-        self._population, self._recorder = population, Recorder(runs, population, saved)
+        self._population, self._recorder = population, Recorder(runs, population, saved, origins)
         self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
         self._later_metrics = [f"train/{name}" for name in population.rule.metrics]
         self._later_metrics += [_EVALUATION] if population.settings.eval_every else []

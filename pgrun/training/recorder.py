@@ -1,7 +1,7 @@
 """From a population to its run directories: logs, checkpoints and summaries."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from pgrun.config.sources import source_digests
 from pgrun.kernels.link import working_clock
 from pgrun.store.checkpoint import Checkpoint, rows_of, write_checkpoint
 from pgrun.store.logs import RunLog
+from pgrun.store.origin import Origin
 from pgrun.store.run import Run, Summary
 from pgrun.system.notices import notify
 from pgrun.training.metrics import MetricsBuffer
@@ -19,7 +20,11 @@ from pgrun.training.snapshots import Snapshots
 
 class Recorder:
     def __init__(
-        self, runs: Sequence[Run], population: Population, saved: list[Checkpoint | None]
+        self,
+        runs: Sequence[Run],
+        population: Population,
+        saved: list[Checkpoint | None],
+        origins: Mapping[int, Origin],
     ) -> None:
         self._runs, self._population = runs, population
         self.metrics = MetricsBuffer(population.counters)
@@ -31,6 +36,8 @@ class Recorder:
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
         digests = source_digests(population.settings, population.env.modules)
         self._sources = [_sources_of(run, c, digests) for run, c in zip(runs, saved, strict=True)]
+        for row, origin in origins.items():
+            self._sources[row]["started_from"] = origin.record
         self._last_updates = np.full(len(runs), np.inf)
         self._unwritten: list[tuple[int, Checkpoint | None, Summary]] = []
         self._began = self.flushed_at = working_clock()
@@ -105,4 +112,4 @@ def _sources_of(run: Run, checkpoint: Checkpoint | None, digests: dict[str, str]
                 f"The code of {module} has changed since the checkpoint. "
                 "Training goes on with the new code, and summary.json records that."
             )
-    return {"sources": sources, "source_changes": changes}
+    return {"sources": sources, "source_changes": changes, "started_from": earlier.started_from}

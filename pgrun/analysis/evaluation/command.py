@@ -1,41 +1,70 @@
-"""`pgrun eval`: fresh episodes on Gymnasium's own environment."""
+"""Evaluate every run under a directory, for the command and for Python."""
 
-import contextlib
-import math
 import sys
 import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-from msgspec.structs import replace
-
-from pgrun.analysis import statistics
-from pgrun.analysis.saved import Saved, open_only_run, open_saved, restore, rollout_for
+from pgrun.analysis.evaluation.result import Evaluation, Evaluator, Options
+from pgrun.analysis.evaluation.rules import Rule
+from pgrun.analysis.evaluation.tables import describe
+from pgrun.analysis.evaluation.tasks import Changes, on_changed_task
+from pgrun.analysis.saved import open_only_run, open_saved
 from pgrun.analysis.video import record
 from pgrun.config.imports import check_trust
-from pgrun.envs.catalogue import inspect_env
 from pgrun.errors import UsageError
-from pgrun.kernels.randomness import TESTING
-from pgrun.rollout.base import Request
-from pgrun.rollout.faults import find_faults
 from pgrun.store.directory import existing, find_runs
-from pgrun.store.files import StorageError, json_bytes
-from pgrun.store.results import write_result
-from pgrun.system.numerics import repeatable_numerics
-from pgrun.text import number, shown_path, span, table, typed_path
-
-# Episodes in one go, which bounds the memory that their steps take.
-_EPISODES_AT_ONCE = 50
+from pgrun.store.run import Run
+from pgrun.text import shown_path, spelled, typed_path
 
 
 def evaluate(
     directory: str,
+    tasks: Sequence[Changes],
+    against: Sequence[str],
     episodes: int,
     greedy: bool,
     video: str | None,
     checkpoint: str | None,
     trust: bool,
 ) -> None:
-    root, which = existing(directory), checkpoint or "last"
+    root, options = existing(directory), options_of(episodes, greedy, checkpoint or "last", against)
+    runs = runs_to_evaluate(root, trust)
+    for changes in tasks:  # so that a mistake is refused once, and before any play
+        on_changed_task(open_saved(runs[0].path, "last", trust), changes)
+    if video:
+        if len(tasks) > 1:
+            raise UsageError("--video records one task. Give each setting one value.")
+        saved = open_only_run(root, options.checkpoint, trust)
+        record(on_changed_task(saved, tasks[0]), greedy, typed_path(video))
+
+    evaluator, failures = Evaluator(options), 0
+    for index, changes in enumerate(tasks):
+        results, failed = _evaluate_each(evaluator, runs, changes, options.checkpoint, trust)
+        typed = "".join(f", {key}={spelled(value)}" for key, value in changes.items())
+        kind = "greedy" if greedy else "sampled"
+        print(
+            "\n" * bool(index)
+            + f"{episodes} {kind} episodes of checkpoint {options.checkpoint}{typed}"
+        )
+        print(describe(root, results, failed))
+        failures = max(failures, len(failed))
+    if failures:
+        raise UsageError(f"{failures} of {len(runs)} runs could not be evaluated.")
+
+
+def options_of(
+    episodes: int, greedy: bool, checkpoint: str, against: Sequence[str | Callable[[Any], Any]]
+) -> Options:
+    rules: list[Rule] = []
+    for rule in map(Rule.of, dict.fromkeys(against)):
+        is_taken = any(other.name == rule.name for other in rules)  # as by another lambda
+        rules.append(rule._replace(name=f"{rule.name} {len(rules) + 1}") if is_taken else rule)
+    return Options(episodes, greedy, checkpoint, rules)
+
+
+def runs_to_evaluate(root: Path, trust: bool) -> list[Run]:
     runs = find_runs(root)
     # With no checkpoint at all, opening the first run gives the refusal.
     if ready := [run for run in runs if run.has_checkpoint]:
@@ -44,63 +73,24 @@ def evaluate(
                 print(f"Skipped {shown_path(run.path)}, which has no checkpoint.", file=sys.stderr)
     for run in ready or runs:
         check_trust(run.settings, run.path, trust)
-    if video:
-        record(open_only_run(root, which, trust), greedy, typed_path(video))
+    return ready or runs
 
-    lines, failures = [], 0
-    for run in ready or runs:
+
+def _evaluate_each(
+    evaluator: Evaluator, runs: Sequence[Run], changes: Changes, checkpoint: str, trust: bool
+) -> tuple[list[Evaluation], list[Path]]:
+    results, failed, said = [], [], set()
+    for run in runs:
         try:
-            saved = open_saved(run.path, which, trust)
-            lines.append(_save(saved, _play(saved, episodes, greedy), which, greedy))
+            results.append(evaluator(open_saved(run.path, checkpoint, trust), changes))
+            results[-1].save()
         except (Exception, SystemExit) as error:
-            if len(ready) <= 1 and not isinstance(error, SystemExit):
+            if len(runs) == 1 and not isinstance(error, SystemExit):
                 raise
-            print(
-                error if isinstance(error, UsageError) else traceback.format_exc(), file=sys.stderr
-            )
-            lines.append([shown_path(run.path), "-", "not evaluated", "-"])
-            failures += 1
-    print(f"{episodes} {'greedy' if greedy else 'sampled'} episodes of checkpoint {which}")
-    print(table([["run", "trained episodes", "mean return", "95% interval"], *lines], 1))
-    if failures:
-        raise UsageError(f"{failures} of {len(ready)} runs could not be evaluated.")
-
-
-def _save(saved: Saved, returns: np.ndarray, which: str, greedy: bool) -> list[str]:
-    """Write eval.json, and give the run's row of the table."""
-    low, high = statistics.interval(returns, statistics.mean).tolist()
-    result = {
-        "checkpoint": which,
-        "trained_episodes": saved.kept.episodes,
-        "greedy": greedy,
-        "episodes": len(returns),
-        "mean_return": float(returns.mean()),
-        "interval": None if math.isnan(low) else [low, high],
-        "returns": returns.tolist(),
-    }
-    try:
-        write_result(saved.run.path / "eval.json", json_bytes(result))
-    except StorageError as error:  # as in someone else's directory
-        print(f"{error} The result is only printed.", file=sys.stderr)
-    return [
-        shown_path(saved.run.path),
-        f"{saved.kept.episodes:,}",
-        number(returns.mean()),
-        span(low, high),
-    ]
-
-
-def _play(saved: Saved, episodes: int, greedy: bool) -> np.ndarray:
-    settings = saved.run.settings
-    env, returns = inspect_env(replace(settings.env, compiled=False)), []
-    with (
-        repeatable_numerics(settings.uses_torch),
-        contextlib.closing(rollout_for(saved, restore(saved, env), env, greedy)) as rollout,
-    ):
-        for done in range(0, episodes, _EPISODES_AT_ONCE):
-            count = min(_EPISODES_AT_ONCE, episodes - done)
-            played = rollout.play(Request.for_one_run(TESTING, settings.seed, done, count))
-            if faults := find_faults(played, np.zeros(1), np.array([done])):
-                raise UsageError(f"{shown_path(saved.run.path)}: {faults[0]}")
-            returns.append(played.episode_returns)
-    return np.concatenate(returns)
+            if (
+                message := str(error) if isinstance(error, UsageError) else traceback.format_exc()
+            ) not in said:
+                print(message, file=sys.stderr)
+            said.add(message)
+            failed.append(run.path)
+    return results, failed

@@ -1,0 +1,78 @@
+"""One run's evaluation: its policy and each rule, on the same episodes."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from pgrun.analysis.evaluation.episodes import Outcomes, Spread, play_policy
+from pgrun.analysis.evaluation.rules import Rule, play_rule
+from pgrun.analysis.evaluation.tasks import Changes, differences, on_changed_task, result_name
+from pgrun.analysis.saved import Saved
+from pgrun.envs.catalogue import inspect_env
+from pgrun.store.files import StorageError, json_bytes
+from pgrun.store.results import write_result
+
+
+class Options(NamedTuple):
+    episodes: int
+    greedy: bool
+    checkpoint: str
+    rules: Sequence[Rule]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    directory: Path
+    options: Options
+    trained_episodes: int
+    changed: dict[str, Any]
+    policy: Outcomes
+    rules: dict[str, Outcomes]
+
+    def as_json(self) -> dict[str, Any]:
+        against = {}
+        for name, theirs in self.rules.items():
+            lead = Spread.of(self.policy.returns - theirs.returns)
+            against[name] = {"lead": lead.mean, "lead_interval": lead.interval} | theirs.as_json()
+        return {
+            "checkpoint": self.options.checkpoint,
+            "trained_episodes": self.trained_episodes,
+            "greedy": self.options.greedy,
+            "episodes": self.options.episodes,
+            "changed": self.changed,
+            **self.policy.as_json(),
+            "against": against,
+        }
+
+    def save(self) -> None:
+        try:
+            write_result(self.directory / result_name(self.changed), json_bytes(self.as_json()))
+        except StorageError as error:  # as in someone else's directory
+            print(f"{error} The result is only printed.", file=sys.stderr)
+
+
+class Evaluator:
+    """A sweep's settings share their seeds, so each rule plays each seed's episodes once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._played: dict[str, dict[str, Outcomes]] = {}
+
+    def __call__(self, trained: Saved, changes: Changes) -> Evaluation:
+        saved, options = on_changed_task(trained, changes), self._options
+        settings = saved.run.settings
+        env = inspect_env(replace(settings.env, compiled=False))
+        policy = play_policy(saved, env, options.episodes, options.greedy)
+        key = repr((settings.env, settings.seed, saved.environment and saved.run.path))
+        if key not in self._played:
+            self._played[key] = {
+                r.name: play_rule(r, saved, env, options.episodes) for r in options.rules
+            }
+        changed = differences(trained.run.settings, settings)
+        return Evaluation(
+            saved.run.path, options, saved.kept.episodes, changed, policy, self._played[key]
+        )

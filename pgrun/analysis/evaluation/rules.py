@@ -1,0 +1,121 @@
+"""What a policy is measured against: random play, or the user's own function."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgrun.analysis.evaluation.episodes import Outcomes
+from pgrun.analysis.saved import Saved
+from pgrun.config.imports import locate
+from pgrun.config.schema import ENDLESS_STEPS, Plugin
+from pgrun.envs.action_spaces import ActionAdapter
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.instance import Instance
+from pgrun.envs.observations import as_number
+from pgrun.errors import UsageError
+from pgrun.kernels.randomness import TESTING, derived_seed
+from pgrun.rollout.base import endless_episode
+from pgrun.system.generators import seed_globals, with_own_generators
+from pgrun.system.numerics import repeatable_numerics
+
+
+class Rule(NamedTuple):
+    name: str
+    function: Callable[[Any], Any] | None  # from an observation to an action; None plays at random
+
+    @classmethod
+    def of(cls, given: str | Callable[[Any], Any]) -> "Rule":
+        if callable(given):
+            return cls(getattr(given, "__name__", type(given).__name__), given)
+        if given == "random":
+            return cls(given, None)
+        if not {":", "."} & {*given} or not callable(function := locate(Plugin(target=given))):
+            raise UsageError(
+                f"--against {given} must be random, or a function, as in my_rules:reorder."
+            )
+        return cls(given, function)
+
+
+def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcomes:
+    """On the episodes that `play_policy` plays: the environment gets the same seeds, in the same order."""
+    settings, results = saved.run.settings, []
+    with (
+        repeatable_numerics(settings.uses_torch),
+        contextlib.closing(Instance(settings, env, saved.environment.get("state"))) as instance,
+    ):
+        player = _RulePlayer(rule, env, instance)
+        for number in range(episodes):
+            keys = [derived_seed(settings.seed, TESTING + part, number) for part in (0, 1)]
+            results.append(player.play(*keys))
+    table = np.array(results)
+    if not np.isfinite(table[:, 0]).all():
+        raise UsageError(f"Under {rule.name}, an episode's return was not a finite number.")
+    return Outcomes.of(env, table[:, 0], table[:, 1:])
+
+
+class _RulePlayer:
+    def __init__(self, rule: Rule, env: EnvFacts, instance: Instance) -> None:
+        self._rule, self._env, self._instance = rule, env, instance
+        self._adapter, self._space = (
+            ActionAdapter(env.action_space),
+            copy.deepcopy(env.action_space),
+        )
+        self._first_logits = env.actions.options.cumsum() - env.actions.options
+
+    def play(self, env_key: int, action_key: int) -> list[float]:
+        """The episode's return, then its logged values."""
+        self._space.seed(action_key >> 33)
+        turns = self._turns(env_key)
+        # A rule that draws random numbers must not change those that the environment gets.
+        if self._rule.function and not self._env.is_gymnasiums:
+            turns = with_own_generators(turns)
+        for t, (observation, allowed) in enumerate(turns):
+            if self._rule.function and not (t and self._env.is_gymnasiums):
+                seed_globals(derived_seed(action_key, TESTING, t))
+            self._action = self._choose(observation, allowed)
+        return self._result
+
+    def _turns(self, key: int) -> Iterator[tuple[Any, np.ndarray | None]]:
+        instance, limit, rewards = self._instance, self._env.max_episode_steps, []
+        observation, info = instance.reset(key)
+        for t in itertools.count(1):
+            yield observation, instance.mask(observation, info) if self._env.has_mask else None
+            observation, reward, terminated, truncated, info = instance.env.step(self._action)
+            rewards.append(as_number(reward))
+            if terminated or truncated or t == limit:
+                break
+            if t == ENDLESS_STEPS and not limit:
+                raise endless_episode()
+        self._result = [instance.episode_return(rewards), *instance.read_info(info)]
+
+    def _choose(self, observation: Any, allowed: np.ndarray | None) -> Any:
+        if self._rule.function:
+            return self._checked(self._rule.function(observation), allowed)
+        flat, lowest = self._adapter.flatten(self._space.sample()), self._env.actions.mapping["low"]
+        if allowed is not None:
+            for choice, flags in enumerate(np.split(allowed, self._first_logits[1:])):
+                flat[choice] = lowest[choice] + self._space.np_random.choice(np.flatnonzero(flags))
+        return self._adapter.unflatten(flat)
+
+    def _checked(self, action: Any, allowed: np.ndarray | None) -> Any:
+        """A rule may do only what the policy may."""
+        bounds, choices = self._env.actions.mapping, len(self._first_logits)
+        try:
+            flat = self._adapter.flatten(action).reshape(len(bounds))
+        except (TypeError, ValueError, LookupError):
+            flat = np.full(len(bounds), np.nan)
+        within = flat.clip(bounds["low"], bounds["high"])
+        if not np.allclose(flat, within, rtol=1e-6, atol=0) or (flat[:choices] % 1).any():
+            problem = f"is not in {self._env.action_space}"
+        elif (
+            allowed is not None
+            and not allowed[self._first_logits + (flat - bounds["low"])[:choices].astype(int)].all()
+        ):
+            problem = "the mask forbids there"
+        else:
+            return self._adapter.unflatten(within)
+        raise UsageError(" ".join(f"{self._rule.name} chose {action!r}, which {problem}.".split()))

@@ -1,0 +1,130 @@
+"""`pgrun eval` on changed tasks, against rules, and over sweeps."""
+
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import pgrun
+
+LINE = "experiment=plain env=gym env.id=test_evaluation:Stall updates=1 episodes_per_update=2"
+
+
+class Stall(gym.Env):
+    """Two days. Each pays the action times `price`, plus much luck from NumPy's global generator."""
+
+    action_space = gym.spaces.Discrete(3, start=1)
+
+    def __init__(self, price=1.0, senses=1):
+        self.price, self.observation_space = price, gym.spaces.Box(0, 9, (senses,))
+
+    def reset(self, seed=None, options=None):
+        self.day = self.sold = 0
+        return self.observation_space.low, {"action_mask": [1, 1, 0]}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.day, self.sold = self.day + 1, self.sold + action
+        info = {"action_mask": [1, 1, 0], "sold": self.sold} | (
+            {"is_success": True} if self.sold == 4 else {}
+        )
+        reward = self.price * action + 100 * np.random.randn()
+        return self.observation_space.low + self.day, reward, self.day == 2, False, info
+
+
+def two(observation):
+    np.random.rand()  # which must not change the environment's luck
+    return 2
+
+
+def three(observation):
+    return np.int64(3)
+
+
+def half(observation):
+    return 1.5
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+@pytest.fixture
+def run(train):
+    """Its policy all but always chooses 1."""
+    return train(
+        f"{LINE} init.bias=[30,0,0] env.action_mask=true env.log_info=[sold] output_dir=run"
+    )[0]
+
+
+def test_rules_play_the_same_episodes(run, command):
+    status, output, _ = command(
+        "eval run --trust --episodes 60 --against test_evaluation:two --against random"
+    )
+    result = read("run/eval.json")
+    rule, chance = result["against"].values()
+    assert status == 0 and result["std_return"] == pytest.approx(np.std(result["returns"], ddof=1))
+    assert result["std_return"] > 100  # yet the lead is known exactly
+    assert [rule["lead"], *rule["lead_interval"]] == pytest.approx([-2, -2, -2])
+    assert result["info"] == {"sold": 2} and rule["info"] == {"sold": 4, "is_success": 1}
+    assert set(np.round(np.subtract(chance["returns"], result["returns"]))) == {0, 1, 2}
+    assert 0.1 < chance["info"]["is_success"] < 0.4 and "-2 to -2" in output
+
+
+def test_a_changed_task_has_its_own_file(run, command):
+    command("eval run --trust --episodes 5")
+    plain = Path("run/eval.json").read_bytes()
+    status, output, _ = command("eval run --trust --episodes 5 +env.kwargs.price=4,0.5")
+    assert (
+        status == 0
+        and Path("run/eval.json").read_bytes() == plain
+        and "env.kwargs.price=4" in output
+    )
+    for price in (4, 0.5):
+        changed = read(f"run/eval_price_{price}.json")
+        assert changed["changed"] == {"env.kwargs.price": price}
+        assert changed["mean_return"] - json.loads(plain)["mean_return"] == pytest.approx(
+            2 * price - 2
+        )
+    command("eval run --trust --episodes 5 env.max_episode_steps=1 --against random")
+    assert read("run/eval_max_episode_steps_1.json")["against"]["random"]["info"]["sold"] <= 2
+
+
+def test_a_sweep_is_summed_up_by_setting(train, command):
+    train(f"-m {LINE} init.bias=[30,0,0],[0,30,0] num_seeds=5 output_dir=sweep")
+    output = command("eval sweep --trust --episodes 3 --against test_evaluation:three")[1]
+    _, by_setting, against = output.split("\n\n")
+    means = [read(path)["mean_return"] for path in Path("sweep").glob("*30x0x0/*/eval.json")]
+    cells = next(line for line in by_setting.splitlines() if "30x0x0" in line).split()
+    assert [*map(float, cells[1:4])] == pytest.approx(
+        [5, np.mean(means), np.std(means, ddof=1)], rel=1e-3
+    )
+    assert sorted(line.split()[-1] for line in against.splitlines()[2:]) == ["-2", "-4"]
+    assert max(map(len, output.splitlines())) <= 100
+
+
+def test_evaluating_from_python(run):
+    (result,) = pgrun.evaluate(
+        run, {"env.kwargs.price": 3}, against=[lambda _: 1, lambda _: 2], episodes=2
+    )
+    assert [rule["lead"] for rule in result["against"].values()] == pytest.approx([0, -6])
+    with pytest.raises(pgrun.UsageError, match="trust"):
+        pgrun.evaluate("run")
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ("gamma=0.5", "only the environment's settings"),
+        ("env.wrapers=[]", "Did you mean env.wrappers"),
+        ("+env.kwargs.senses=2", "fit"),
+        ("--against best", "must be random, or a function"),
+        ("--against test_evaluation:absent", "Cannot import"),
+        ("--against test_evaluation:three", "which the mask forbids"),
+        ("--against test_evaluation:half", "chose 1.5, which is not in Discrete"),
+    ],
+)
+def test_mistakes_get_one_line(run, refusal, more, expected):
+    assert expected in refusal(f"eval run --trust --episodes 2 {more}")
