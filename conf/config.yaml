@@ -39,6 +39,7 @@ critic:
   lr: 1.0e-2
   hidden: [64]
   gradient_steps: 1
+  minibatches: 1
   gae_lambda: 1.0
   bootstrap: false
   optimizer: adam

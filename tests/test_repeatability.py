@@ -51,7 +51,10 @@ def test_every_baseline_where_runs_stop_at_different_times(train, baseline):
         ("experiment=textbook update=per_step episodes=6", "lr=0.001,0.01"),
         ("experiment=textbook update=per_step episodes=6 baseline=value", "critic.lr=0.001,0.01"),
         ("experiment=natural env=pendulum steps_per_update=600 steps=3000", "gamma=0.9,1"),
-        ("experiment=clipped steps_per_update=100 updates=4 entropy_bonus=0.01", "lr=0.001,0.01"),
+        (
+            "experiment=clipped steps_per_update=100 updates=4 entropy_bonus=0.01 critic.minibatches=128 critic.gradient_steps=130",
+            "lr=0.001,0.01",
+        ),
         ("experiment=plain shared_start=true group_size=2 baseline=mean", "episodes=24,40"),
         ("experiment=plain net.compiled=false baseline=value updates=3", "lr=0.001,0.01"),
         ("experiment=plain returns=total shared_start=true baseline=value", "episodes=40,90"),
@@ -67,6 +70,7 @@ def test_extras_and_other_rules(train, fixed, swept):
     [
         "experiment=plain episodes_per_update=300 updates=4 baseline=value",
         "experiment=natural steps_per_update=3000 updates=2",
+        "experiment=clipped steps_per_update=600 updates=3 critic.minibatches=4",
         "env=lunarlander steps_per_update=600 updates=3",
         "env=gym env.id=catch:Catch-v0 env.compiled=false net._target_=conv_net.ConvNet episodes_per_update=30 updates=3",
     ],

@@ -165,6 +165,18 @@ def test_one_clipped_pass_is_the_batch_update(train, more):
     assert np.linalg.norm(parameters_of(many) - parameters_of(plain)) < 0.05 * np.linalg.norm(moved)
 
 
+def test_the_critics_steps_take_the_minibatches_in_turn():
+    """A critic that is only a bias, at a rate of 1, jumps to the mean of the returns that it is shown."""
+    line = "experiment=corridor_baseline update=batch critic.lr=1 critic.minibatches=3"
+    for steps, last_turn in ((2, 1), (4, 0)):
+        population = population_for(f"{line} critic.gradient_steps={steps}")
+        batch, estimator = population.collect(), population.estimator
+        estimator.fit(batch, returns := estimator.estimate(batch).returns)
+        np.testing.assert_allclose(
+            estimator.estimate(batch).baseline, returns[last_turn::3].mean(), 1e-5
+        )
+
+
 @pytest.mark.parametrize("rule", ["natural", "clipped"])
 @pytest.mark.parametrize(("unit", "pay"), [(1e-6, 1e6), (1e6, 1e-6)])
 def test_the_general_recipes_learn_at_any_scale(train, rule, unit, pay):

@@ -85,6 +85,7 @@ class CriticSettings(_Section, frozen=True, kw_only=True):
     gradient_steps: Count
     gae_lambda: Share
     bootstrap: bool
+    minibatches: Count = 1
     optimizer: Optimizer = "adam"
     time_input: bool = True
     normalize_returns: bool = True

@@ -1,7 +1,7 @@
 """Share a kernel's work among threads. Kernels release the GIL, so the threads use real cores."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ class Threads:
     def __init__(self, count: int = 1) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(max(count - 1, 1))
+        self._side, self._started = ThreadPoolExecutor(1), list[Future[None]]()
 
     def share(
         self, job: Callable[[int, int, int], Result], items: int, work: float
@@ -30,5 +31,17 @@ class Threads:
         futures = [self._pool.submit(job, thread, *bounds) for thread, bounds in others]
         return [job(0, *own[1]), *(future.result() for future in futures)]
 
+    def start(self, job: Callable[[], None]) -> None:
+        """Run `job` beside the caller's own work, if there is a core for it. `finish` waits for it."""
+        if self.count > 1:
+            self._started.append(self._side.submit(job))
+        else:
+            job()
+
+    def finish(self) -> None:
+        while self._started:
+            self._started.pop().result()
+
     def close(self) -> None:
+        self._side.shutdown()
         self._pool.shutdown()

@@ -93,6 +93,7 @@ class Loop:
         ).items():
             recorder.metrics.set_latest(f"train/{name}", values)
         policy.normaliser.update(raw.observations, objective.layout)
+        population.backend.threads.finish()  # the critic's steps
         if evaluates:
             with self._saving_on_error():
                 means = watchdog.call(lambda: population.evaluate_where_due(batch), _EVAL_PATIENCE)

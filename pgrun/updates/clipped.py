@@ -58,7 +58,7 @@ class Rule(batch.Rule):
     ) -> dict[str, np.ndarray]:
         epochs, minibatches = self.runs[0].clipped.epochs, self.runs[0].clipped.minibatches
         layout, terms, before = objective.layout, objective.terms, objective.outputs()
-        runs, clipped = layout.runs.repeat(layout.lengths), np.zeros((len(rates), 1))
+        clipped = np.zeros((len(rates), 1))
         items, copies = layout, np.ones(1, np.int64)
         if objective.network.has_memory:  # a step needs its whole past, so deal whole episodes
             items, copies = Layout.of_runs(layout.counts), layout.lengths
@@ -69,17 +69,20 @@ class Rule(batch.Rule):
                 items, self._seeds, updates * epochs + epoch, minibatches, rng, places
             ).repeat(copies)
             for minibatch in range(min(minibatches, layout.steps.max())):
-                steps = np.flatnonzero(dealt == minibatch)
-                own = Layout.of_runs(np.bincount(runs[steps], minlength=len(rates)))
-                part = objective.select(steps, own)
+                part = objective.minibatch(is_chosen := dealt == minibatch)
                 # As a share of N episodes, each minibatch's gradient estimates the whole batch's.
                 part.terms = part.terms._replace(num_episodes=terms.num_episodes / minibatches)
                 part.slopes(outputs := part.outputs())  # for the log-probabilities
-                old = terms.log_probs[steps]
+                old = terms.log_probs[is_chosen]
                 clip_weights(
-                    own, part.terms.weights, part.terms.log_probs, old, self._epsilon, clipped
+                    part.layout,
+                    part.terms.weights,
+                    part.terms.log_probs,
+                    old,
+                    self._epsilon,
+                    clipped,
                 )
-                self.optimiser.ascend(part.gradient(outputs), own, rates)
+                self.optimiser.ascend(part.gradient(outputs), part.layout, rates)
         return {
             "kl": mean_kl(layout, terms.options, terms.allowed, before, objective.outputs()),
             "clipped_share": clipped[:, 0] / (epochs * layout.steps),

@@ -58,6 +58,17 @@ class Objective:
         """What a user's loss term takes off the sum."""
         return 0.0
 
+    @functools.cached_property
+    def _run_of_each_step(self) -> np.ndarray:
+        return self.layout.runs.repeat(self.layout.lengths)
+
+    def minibatch(self, is_chosen: np.ndarray) -> Self:
+        """The sum over the flagged steps, which may be none of some runs'."""
+        runs, steps = self._run_of_each_step, np.flatnonzero(is_chosen)
+        return self.select(
+            steps, Layout.of_runs(np.bincount(runs[steps], minlength=len(self.layout.counts)))
+        )
+
     def select(self, steps: np.ndarray, layout: Layout) -> Self:
         """The sum over these steps alone."""
         network, rows = self.network, steps

@@ -69,6 +69,9 @@ class Value(Baseline):
         super().__init__(context)
         runs, self._critic = context.runs, context.runs[0].critic
         self._is_per_step = runs[0].update == "per_step"
+        # A small minibatch cannot be shared among cores, but the policy's and the critic's steps do
+        # not depend on each other. The training loop waits for both.
+        self._learns_beside_policy = runs[0].update in ("natural", "clipped")
         sees_time = self._critic.time_input and not self._critic.bootstrap
         self._inputs = CriticInputs(context.policy, sees_time, context.episode_limit)
         self._rates = np.array([run.critic.lr for run in runs])
@@ -128,6 +131,15 @@ class Value(Baseline):
         terms = ErrorTerms(returns, self._targets.shift, self._targets.scale, not self._is_per_step)
         return Objective(self._network, layout, inputs, error_slopes, terms)
 
+    def _minibatches(self, whole: Objective) -> list[Objective | None]:
+        """A run's steps go to each in turn, so that each covers all its episodes evenly."""
+        if (count := self._critic.minibatches) == 1:
+            return [whole]
+        steps = whole.layout.steps
+        turns = (np.arange(steps.sum()) - (steps.cumsum() - steps).repeat(steps)) % count
+        used = range(min(count, self._critic.gradient_steps))
+        return [whole.minibatch(turns == turn) if turn < steps.max() else None for turn in used]
+
     def _step_through(self, inputs: np.ndarray, layout: Layout, returns: np.ndarray) -> np.ndarray:
         """V at each t, as it stands after the steps for earlier t.
 
@@ -146,15 +158,23 @@ class Value(Baseline):
         self._latest = self._before_batch = None
         if not self._is_per_step:
             objective = self._objective(inputs, batch.layout, returns)
-            for step in range(self._critic.gradient_steps):
-                gradient = objective.gradient(objective.outputs() if step else outputs)
-                self._optimiser.ascend(gradient, batch.layout, self._rates)
+            if self._learns_beside_policy and objective.is_compiled:
+                self.context.backend.threads.start(lambda: self._learn(objective, outputs))
+            else:
+                self._learn(objective, outputs)
         shift, scale, losses = (
             self._targets.shift,
             self._targets.scale,
             np.zeros((len(self._rates), 1)),
         )
         return {"critic_loss": _loss(batch.layout, returns, shift, scale, outputs, losses)[:, 0]}
+
+    def _learn(self, whole: Objective, first_outputs: np.ndarray) -> None:
+        parts = self._minibatches(whole)
+        for step in range(self._critic.gradient_steps):
+            if part := parts[step % len(parts)]:
+                outputs = first_outputs if part is whole and not step else part.outputs()
+                self._optimiser.ascend(part.gradient(outputs), part.layout, self._rates)
 
     def state(self) -> State:
         """Steps through a batch count only once `fit` has accepted that batch."""
