@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ARGS ?= env=cartpole gamma=0.98
 
 .DEFAULT_GOAL := help
-.PHONY: help run test lint bench board gpu
+.PHONY: help run test lint bench race board gpu
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z]+:.*## / {printf "  make %-7s %s\n", $$1, $$2}' Makefile
@@ -22,6 +22,9 @@ lint: .venv-dev/.installed ## Check style and types
 
 bench: $(VENV)/.box2d .venv-peers/.installed ## Time pgrun beside its peers (about 25 minutes)
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(ROWS)
+
+race: $(VENV)/.mujoco .venv-peers/.installed ## Time to a score, beside PPO and TRPO (about 50 minutes)
+	$(BIN)/python benchmarks/race.py --peers .venv-peers/bin/python $(ROWS)
 
 board: $(VENV)/.installed ## Open the curves in TensorBoard
 	$(BIN)/tensorboard --logdir outputs
@@ -45,6 +48,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.box2d: $(VENV)/.installed
 	$(call install,--editable '.[box2d]')
+
+$(VENV)/.mujoco: $(VENV)/.box2d
+	$(call install,--editable '.[mujoco]')
 
 .venv-dev/.installed: pyproject.toml constraints.txt
 	$(call install,--editable '.[dev]')

@@ -32,6 +32,9 @@ class Row:
 
 
 TEXTBOOK, JAX = "experiment=textbook", "jax_reinforce.py"
+IMAGES = "env=gym env.id=pixels:Pixels-v0 env.stateless=true steps=24000"
+A2C = "sb3_zoo.py a2c pixels:Pixels-v0 --steps 24000"
+TABLE = "env=gym env.id=FrozenLake8x8-v1 net=linear num_seeds=16 updates=200"
 ROWS = {
     "one-jax": Row(TEXTBOOK, JAX, {"whole": 3, "training": 2}, repeats=7),
     "one-torch": Row(TEXTBOOK, "torch_reinforce.py", {"whole": 9}, repeats=1),
@@ -56,11 +59,14 @@ ROWS = {
         f"{TEXTBOOK} env=lunarlander", "torch_reinforce.py --env LunarLander-v3 --max-steps 1000",
         {"steps/s": 4}, repeats=1,
     ),
+    "images": Row(IMAGES, A2C, {"steps/s": 1}, repeats=3),
+    "tables": Row(TABLE, f"{TABLE} env.compiled=false", {"steps/s": 10}, repeats=3),
     "per-step": Row(f"{TEXTBOOK} update=per_step", TEXTBOOK, {"steps/s": 1 / 10}),
     "first-run": Row(TEXTBOOK, JAX, {"whole": 0}, repeats=1, compiles=True),
     "gpu": Row(
         f"{TEXTBOOK} num_seeds=4096 device=cuda", f"{JAX} --seeds 4096", {"steps/s": 0}, repeats=3
     ),
+    "gpu-images": Row(f"{IMAGES} device=cuda", f"{A2C} --device cuda", {"steps/s": 1}, repeats=3),
 }  # fmt: skip
 SHARE_FLOOR = 0.85
 
@@ -111,7 +117,7 @@ def main() -> int:
         parser.error(f"no row starts with {options.rows[0]}")
     passed = [
         measure_share() if name == "share" else measure(name, ROWS[name], options.peers)
-        for name in names or [name for name in every if name != "gpu"]
+        for name in names or [name for name in every if not name.startswith("gpu")]
     ]
     return 0 if all(passed) else 1
 

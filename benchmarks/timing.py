@@ -20,6 +20,7 @@ class Timing:
     seconds: float  # the whole process
     training_seconds: float
     steps: int
+    score: float | None = None  # the first run's mean of its last 100 returns
 
     @property
     def steps_per_second(self) -> float:
@@ -33,7 +34,7 @@ def timed(
     done = subprocess.run(
         arguments,
         cwd=folder,
-        env=os.environ | variables,
+        env=os.environ | {"PYTHONPATH": str(PEERS.parent)} | variables,
         stdout=subprocess.PIPE,
         text=True,
         check=True,
@@ -51,14 +52,14 @@ def time_pgrun(line: str, empty_cache: bool = False) -> Timing:
         ends = [path.stat().st_mtime for path in summaries]
         starts = [end - run["seconds"] for end, run in zip(ends, runs, strict=True)]
         span = max(ends) - min(starts) if len(runs) > 1 else runs[0]["seconds"]
-    return Timing(seconds, span, sum(run["steps"] for run in runs))
+    return Timing(seconds, span, sum(run["steps"] for run in runs), runs[0]["final_return"])
 
 
 def time_peer(python: str, line: str) -> Timing:
     script, *arguments = line.split()
     seconds, output = timed([python, str(PEERS / script), *arguments])
     result = json.loads(output.splitlines()[-1])
-    return Timing(seconds, max(result["train_s"], 0.005), result["steps"])
+    return Timing(seconds, max(result["train_s"], 0.005), result["steps"], result.get("score"))
 
 
 def median_of(timings: Sequence[Timing], field: str) -> float:
