@@ -107,8 +107,9 @@ def test_named_code_is_imported_only_with_trust(train, command, refusal):
     train("env=gym env.id=stranger:Cue-v0 net._target_=toys.NoisyNet updates=1 output_dir=run")
     Path("ran").unlink()
     del __import__("sys").modules["stranger"]
-    for line in ("eval run", "variance run", "export run --output p.pt2", "resume run updates=2"):
+    for line in ("eval run", "variance run", "resume run updates=2"):
         assert "'stranger', 'toys.NoisyNet'" in refusal(line)
+    assert "run 'toys.NoisyNet'." in refusal("export run --output p.pt2")
     with pytest.raises(pgrun.UsageError, match="trust"):
         pgrun.load("run")
     assert command("report run")[0] == 0 and not Path("ran").exists()

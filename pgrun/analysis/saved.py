@@ -27,6 +27,7 @@ class Saved:
     run: Run  # with the checkpoint's own settings
     kept: Kept
     environment: State  # as it was at the latest checkpoint
+    spaces: str | None = None  # as in the checkpoint
 
 
 def open_saved(folder: os.PathLike[str], which: str, trust: bool) -> Saved:
@@ -34,7 +35,8 @@ def open_saved(folder: os.PathLike[str], which: str, trust: bool) -> Saved:
     checkpoint = read_checkpoint(path)
     check_trust(checkpoint.settings, path, trust)
     environment = within("environment", checkpoint.tensors)
-    return Saved(Run(path, checkpoint.settings), choose(checkpoint, which), environment)
+    kept = choose(checkpoint, which)
+    return Saved(Run(path, checkpoint.settings), kept, environment, checkpoint.spaces)
 
 
 def open_only_run(directory: str | os.PathLike[str], which: str, trust: bool) -> Saved:

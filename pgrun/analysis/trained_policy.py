@@ -1,20 +1,25 @@
 """A saved policy as an ordinary torch module: what `pgrun.load` returns and `pgrun export` writes."""
 
+import dataclasses
 import os
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from pgrun.analysis.saved import Saved, open_only_run, restore
-from pgrun.config.schema import to_dict
+from pgrun.config.imports import check_trust
+from pgrun.config.schema import BaselineSettings, Plugin, Settings, to_dict
 from pgrun.envs.action_spaces import ActionAdapter
-from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.catalogue import EnvFacts, facts_from_spaces, inspect_env
 from pgrun.envs.masks import flat_mask, mask_in
 from pgrun.envs.observations import observation_flattener
+from pgrun.envs.saved_spaces import saved_spaces
 from pgrun.policy.normaliser import CLIP
 from pgrun.policy.torch_distribution import Distribution
+from pgrun.store.run import Run
 from pgrun.system.numerics import repeatable_numerics
 
 
@@ -30,13 +35,12 @@ class TrainedPolicy(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: Saved, facts: EnvFacts, env: dict[str, Any]) -> None:
         super().__init__()
-        facts = inspect_env(saved.run.settings.env)
         with repeatable_numerics():
             policy = restore(saved, facts)
             self.network = policy.network.module(0)
-        self.env: dict[str, Any] = to_dict(saved.run.settings)["env"]
+        self.env = env
         self.observation_space, self.action_space = facts.observation_space, facts.action_space
         self.observation_shape, self.actions = facts.observation_shape, facts.actions
         self._adapter = ActionAdapter(facts.action_space)
@@ -106,4 +110,16 @@ class TrainedPolicy(nn.Module):
 
 
 def load_policy(directory: str | os.PathLike[str], which: str, trust: bool) -> TrainedPolicy:
-    return TrainedPolicy(open_only_run(directory, which, trust))
+    saved = open_only_run(directory, which, trust=True)  # it imports nothing; the check is below
+    settings, spaces = saved.run.settings, saved_spaces(saved.spaces)
+    needed = _for_acting(settings, keeps_env=not spaces)
+    check_trust(needed, saved.run.path, trust)
+    facts = facts_from_spaces(spaces, settings.env) if spaces else inspect_env(settings.env)
+    acting = dataclasses.replace(saved, run=Run(saved.run.path, needed))
+    return TrainedPolicy(acting, facts, to_dict(settings)["env"])
+
+
+def _for_acting(settings: Settings, keeps_env: bool) -> Settings:
+    """Without the user's code that only training calls."""
+    env = settings.env if keeps_env else replace(settings.env, id="", kwargs={}, wrappers=[])
+    return replace(settings, env=env, baseline=BaselineSettings(), loss=Plugin(), weights=Plugin())

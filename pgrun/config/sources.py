@@ -31,7 +31,15 @@ _sources: dict[str, _Source] = {}
 
 def source_digests(settings: Settings, env_modules: tuple[str, ...]) -> dict[str, str]:
     """Of the named modules, and the user's others that they import. Call once they are loaded."""
-    unvisited, digests = [*env_modules, *map(_module_name, settings.imports())], {}
+    digests = module_digests([*env_modules, *map(_module_name, settings.imports())])
+    for name in os.environ.get(JOB_VARIABLES, "").split():
+        if not re.search("^CUDA_|_THREADS$", name):  # which say only where a job runs
+            digests[f"${name}"] = _variable_digest(name)
+    return dict(sorted(digests.items()))
+
+
+def module_digests(names: list[str]) -> dict[str, str]:
+    unvisited, digests = list(names), {}
     for name in unvisited:
         module = sys.modules.get(name)
         if module and name not in digests and _is_users(module):
@@ -39,10 +47,7 @@ def source_digests(settings: Settings, env_modules: tuple[str, ...]) -> dict[str
                 _sources[name] = _read(module)
             digests[name] = _sources[name].digest
             unvisited += _sources[name].imports
-    for name in os.environ.get(JOB_VARIABLES, "").split():
-        if not re.search("^CUDA_|_THREADS$", name):  # which say only where a job runs
-            digests[f"${name}"] = _variable_digest(name)
-    return dict(sorted(digests.items()))
+    return digests
 
 
 def _variable_digest(name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pgrun.config.fingerprints import fingerprint
 from pgrun.config.schema import SUCCESS, EnvSettings
 from pgrun.envs.action_spaces import ActionAdapter
 from pgrun.envs.actions import Actions
@@ -15,6 +16,7 @@ from pgrun.envs.compilable import COMPILED, class_name, dynamics_for
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
 from pgrun.envs.making import Env, layers, made_at_random, make_env, unregistered_factory
 from pgrun.envs.observations import observation_shape
+from pgrun.envs.saved_spaces import Spaces
 from pgrun.system.generators import globals_preserved
 
 # For those of Gymnasium's own that register no limit, such as CliffWalking, which can be endless.
@@ -39,12 +41,16 @@ class EnvFacts:
     max_episode_steps: int | None
     solved_at: float | None
     has_mask: bool
-    info_keys: tuple[str, ...]  # to read at each episode's end
-    dynamics: Dynamics | None  # None where Gymnasium's own object must be stepped
-    is_gymnasiums: bool  # wrappers and all, and known to depend only on its seed and actions
-    is_stateless: bool  # known or said to be
-    modules: tuple[str, ...]  # that define it and its wrappers
-    normalises_observations: bool  # in a wrapper that goes on learning
+    info_keys: tuple[str, ...] = ()  # to read at each episode's end
+    dynamics: Dynamics | None = None  # None where Gymnasium's own object must be stepped
+    is_gymnasiums: bool = (
+        False  # wrappers and all, and known to depend only on its seed and actions
+    )
+    is_stateless: bool = False  # known or said to be
+    modules: tuple[str, ...] = ()  # that define it and its wrappers
+    # Of its classes in the calling script or notebook, which has no digest as a module.
+    class_digests: dict[str, str] = dataclasses.field(default_factory=dict)
+    normalises_observations: bool = False  # in a wrapper that goes on learning
 
     @property
     def observation_size(self) -> int:
@@ -109,6 +115,11 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
                 *map(_module, layers(env)),
                 *([core.dynamics.step.__module__] if isinstance(core, DynamicsEnv) else []),
             ),
+            class_digests={
+                class_name(layer): fingerprint(type(layer), code_only=True)
+                for layer in layers(env)
+                if _module(layer) == "__main__"
+            },
             is_stateless=bool(
                 dynamics or (is_known if settings.stateless is None else settings.stateless)
             ),
@@ -117,6 +128,19 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
                 for layer in layers(env)
             ),
         )
+
+
+def facts_from_spaces(spaces: Spaces, settings: EnvSettings) -> EnvFacts:
+    """Enough to build a policy, but not to play."""
+    return EnvFacts(
+        spaces.observation,
+        spaces.action,
+        observation_shape(spaces.observation),
+        ActionAdapter(spaces.action).actions,
+        settings.max_episode_steps,
+        settings.solved_at,
+        settings.action_mask,
+    )
 
 
 def _module(layer: Env) -> str:

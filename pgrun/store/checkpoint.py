@@ -37,6 +37,7 @@ class Checkpoint:
     score_to_beat: float
     seconds: float
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    spaces: str | None = None  # which envs.saved_spaces reads
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -59,6 +60,7 @@ class _Description(msgspec.Struct):
     score_to_beat: float | None
     seconds: float
     log_sizes: dict[str, int]
+    spaces: str | None = None
 
 
 def _checksum(description: str, tensors: Tensors) -> str:
@@ -78,6 +80,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         checkpoint.score_to_beat if math.isfinite(checkpoint.score_to_beat) else None,
         checkpoint.seconds,
         checkpoint.log_sizes,
+        checkpoint.spaces,
     )
     text = msgspec.json.encode(description).decode()
     metadata = {
@@ -130,6 +133,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         -math.inf if description.score_to_beat is None else description.score_to_beat,
         description.seconds,
         description.log_sizes,
+        description.spaces,
     )
 
 

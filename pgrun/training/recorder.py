@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pgrun.config.sources import source_digests
+from pgrun.envs.saved_spaces import spaces_text
 from pgrun.kernels.link import working_clock
 from pgrun.store.checkpoint import Checkpoint, rows_of, write_checkpoint
 from pgrun.store.logs import RunLog
@@ -34,7 +35,9 @@ class Recorder:
             for run, checkpoint in zip(runs, saved, strict=True)
         ]
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
-        digests = source_digests(population.settings, population.env.modules)
+        env = population.env
+        self._spaces = spaces_text(env.observation_space, env.action_space)
+        digests = source_digests(population.settings, env.modules) | env.class_digests
         self._sources = [_sources_of(run, c, digests) for run, c in zip(runs, saved, strict=True)]
         for row, origin in origins.items():
             self._sources[row]["started_from"] = origin.record
@@ -70,7 +73,9 @@ class Recorder:
         ):
             summary = self._summary(row, status, error)
             settings = self._runs[row].settings
-            checkpoint = Checkpoint(settings, tensors, kept, to_beat, summary.seconds)
+            checkpoint = Checkpoint(
+                settings, tensors, kept, to_beat, summary.seconds, spaces=self._spaces
+            )
             if not (usable := checkpoint.is_finite()):
                 diverged = f"By episode {summary.episodes}, training diverged: try a smaller lr."
                 summary = self._summary(row, "failed", error or diverged)
