@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pgrun.errors import UsageError
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pgrun.cli.outcome import RunResult
 
 __version__ = VERSION
-__all__ = ["UsageError", "evaluate", "load", "train"]
+__all__ = ["UsageError", "evaluate", "load", "report", "train"]
 
 # One for each process, since a forked child would inherit a lock that nobody is left to release.
 _turns: "dict[int, threading.RLock]" = {}
@@ -21,16 +21,40 @@ _turns: "dict[int, threading.RLock]" = {}
 # The imports wait until they are needed: `pgrun --help` must not pay for torch.
 
 
-def train(arguments: Sequence[str] = ()) -> "list[RunResult]":
-    """Train as the command line would, with `-m` too, and return a result for each run.
+def train(
+    settings: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    env: str | Callable[..., Any] | None = None,
+    quiet: bool = False,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str | None = None,
+) -> "list[RunResult]":
+    """Train, and return a result for each run.
+
+    `settings` is a mapping, such as {"gamma": 0.98}, or a list of the command line's arguments.
+    `sweep` gives several values for some keys, and every combination is trained.
+    `env` is a Gymnasium class, a function that makes an environment, or an id.
 
     Bad settings raise UsageError. A run that fails has status "failed" and an `error`.
     Calls from several threads take turns: Hydra, torch and Numba keep state for the whole process.
     """
-    with _turns.setdefault(os.getpid(), threading.RLock()):
-        from pgrun.cli.main import train_from_python
+    from pgrun.config.imports import working_directory_importable
 
-        return train_from_python(arguments)
+    with _turns.setdefault(os.getpid(), threading.RLock()), working_directory_importable():
+        from pgrun.cli.python import train_from_python
+
+        return train_from_python(settings, sweep, env, quiet, config_dir, config_name)
+
+
+def report(runs: Any, **options: Any) -> Any:
+    """Compare the results of `train`, or run directories, as `pgrun report` does."""
+    from pgrun.config.imports import working_directory_importable
+
+    with working_directory_importable():
+        from pgrun.analysis.report.python import report_from_python
+
+        return report_from_python(runs, **options)
 
 
 def load(
@@ -38,7 +62,7 @@ def load(
 ) -> "TrainedPolicy":
     """A run's policy: "last", "best", or the one kept at an episode number.
 
-    A run that names Python code to import is opened only with `trust=True`.
+    It needs no environment. A network of your own is imported only with `trust=True`.
     """
     from pgrun.config.imports import working_directory_importable
 

@@ -27,7 +27,7 @@ from pgrun.config.messages import unknown_setting
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings
 from pgrun.config.sources import JOB_VARIABLES
 from pgrun.errors import UsageError, missing_extra, suggest
-from pgrun.text import typed_path
+from pgrun.text import spelled, typed_path
 
 Tree = dict[str, Any]
 BUILT_IN = Path(str(resources.files("pgrun.conf")))
@@ -119,6 +119,12 @@ class Composer:
             raise UsageError(self._unknown_choice(group, choice)) from None
         except KeyError as error:  # Hydra's only word on a variable that it cannot copy
             raise UsageError(f"hydra.job.env_copy names {error}, which is not set.") from None
+        except (ValueError, TypeError):  # Hydra's word on a group that is given null or numbers
+            for override in map(self.parse, arguments):
+                group, value = override.key_or_group, override.value()
+                if self.loader.has_group(group) and isinstance(value, int | float | list | None):
+                    raise UsageError(self._unknown_choice(group, spelled(value))) from None
+            raise
         except HydraException as error:
             if match := re.search(r"Could not override '([\w.]+)'", str(error)):
                 key = match[1]

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
@@ -14,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from pgrun.cli.compose import Composer, Tree, job_environment, literal, task_tree, written_tree
 from pgrun.cli.hydra_internals import get_overrides_dirname, unresolved
 from pgrun.cli.hydra_settings import refuse_swept
+from pgrun.config.schema import flat_items
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,7 @@ class _Base:
 
 class JobConfigs:
     def __init__(self, composer: Composer, sweep: DictConfig, varied: Sequence[str]) -> None:
-        self._composer, self._sweep = composer, sweep
+        self._composer, self._sweep, self._varied = composer, sweep, varied
         self._given = composer.hydra_settings
         # The id decides which files are composed.
         self._may_be_plain = {key for key in varied if key != "env.id"}
@@ -50,6 +52,17 @@ class JobConfigs:
             config = self.config(job)
             return task_tree(config, _with_values(base.tree, plain)), job_environment(config)
         return _with_values(base.tree, plain), base.env_set
+
+    def varied(self, job: SweptJob, tree: Tree) -> dict[str, Any]:
+        """The job's value for each varied key. `tree` holds its resolved settings."""
+        typed = {
+            o.get_key_element().lstrip("+"): o for o in map(self._composer.parse, job.arguments)
+        }
+        values = {key: typed[key].value() for key in self._varied if key in typed}
+        return {
+            key: dict(flat_items(tree)).get(key, value) if "${" in repr(value) else value
+            for key, value in values.items()
+        }
 
     def config(self, job: SweptJob) -> DictConfig:
         """The job's whole config, which the next call may overwrite."""

@@ -1,15 +1,21 @@
 """How a training command ends: the result, the figure, and where to look next."""
 
 import dataclasses
+import functools
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pgrun.config.schema import RECENT_EPISODES, to_dict
-from pgrun.store.run import Run, Summary
-from pgrun.text import number, say, shown_path
+from pgrun.store.directory import existing
+from pgrun.store.run import EPISODES, UPDATES, Run, Summary
+from pgrun.store.tables import Table, read_table
+from pgrun.system.quiet import announce
+from pgrun.text import number, shown_path
+
+_COUNTS = ("update", "episode", "steps", "episode_length")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +29,28 @@ class RunResult:
     seconds: float
     error: str | None
     config: dict[str, Any] = dataclasses.field(repr=False)
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # its value of each swept key
+
+    @functools.cached_property
+    def episode_log(self) -> Table:
+        """The columns of episodes.csv."""
+        return self._log(EPISODES)
+
+    @functools.cached_property
+    def update_log(self) -> Table:
+        """The columns of updates.csv."""
+        return self._log(UPDATES)
+
+    def _log(self, name: str) -> Table:
+        table = read_table(existing(self.directory) / name, is_complete=self.status == "finished")
+        return {
+            key: column.astype(int if key in _COUNTS else float) for key, column in table.items()
+        }
 
 
-def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
+def conclude(
+    root: Path, runs: Sequence[Run], swept: Mapping[Path, dict[str, Any]] | None = None
+) -> list[RunResult]:
     summaries = [run.read_summary() for run in runs]
     # Every file is written before anything is printed, so that a closed pipe loses nothing.
     if len(runs) == 1:
@@ -38,12 +63,12 @@ def conclude(root: Path, runs: Sequence[Run]) -> list[RunResult]:
     results = [
         RunResult(
             run.path, s.status, s.seed, s.episodes, s.steps, s.final_return, s.seconds, s.error,
-            to_dict(run.settings),
+            to_dict(run.settings), dict((swept or {}).get(run.path, {})),
         )
         for run, s in zip(runs, summaries, strict=True)
     ]  # fmt: skip
-    say(f"{text}Directory    {shown_path(root)}")
-    say(f"Curves       tensorboard --logdir {shlex.quote(shown_path(root))}")
+    announce(f"{text}Directory    {shown_path(root)}")
+    announce(f"Curves       tensorboard --logdir {shlex.quote(shown_path(root))}")
     for result in results:
         if result.status != "finished":
             reason = result.error or "It did not finish; pgrun resume continues it."

@@ -34,7 +34,7 @@ from pgrun.sweep.planning import check_devices
 from pgrun.sweep.progress import banner
 from pgrun.sweep.scheduler import train_runs
 from pgrun.system.processes import Cores, usable_cores
-from pgrun.text import say
+from pgrun.system.quiet import announce
 
 
 class JobFailedError(Exception):
@@ -115,6 +115,7 @@ class _CheckedJob:
     swept: SweptJob
     job: Job
     variables: Variables
+    values: dict[str, Any]  # of the varied keys
     runs: list[Run] = dataclasses.field(default_factory=list)
 
 
@@ -138,6 +139,7 @@ class SweepTask:
         self._envs: dict[Variables, EnvCatalogue] = defaultdict(EnvCatalogue)
         self._checked: dict[int, _CheckedJob] = {}
         self.runs: list[Run] = []
+        self.swept: dict[Path, dict[str, Any]] = {}  # by run
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: vars(self)[key] for key in ("_launched", "_varied", "_numbered")}
@@ -192,15 +194,17 @@ class SweepTask:
             )
         self._destination.accept(runs)
         if not self.runs:
-            say("\n".join(dict.fromkeys(banners)))
+            announce("\n".join(dict.fromkeys(banners)))
         self.runs += runs
+        self.swept |= {run.path: job.values for job in checked for run in job.runs}
         self._checked |= {job.swept.number: job for job in checked}
 
     def _check(self, arguments: Sequence[str], number: int) -> _CheckedJob:
         name = self._name(arguments, number)
         swept = SweptJob(arguments, number, self._launched.root / name)
         tree, variables = self._configs.resolve(swept)
-        return _CheckedJob(swept, Job(name, settings_of(tree, arguments)), tuple(variables.items()))
+        job, values = Job(name, settings_of(tree, arguments)), self._configs.varied(swept, tree)
+        return _CheckedJob(swept, job, tuple(variables.items()), values)
 
     def train_together(self, jobs: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         if first_number not in self._checked:

@@ -31,7 +31,7 @@ from pgrun.config.schema import MAX_RUNS, to_dict
 from pgrun.errors import UsageError
 from pgrun.store.directory import find_runs
 from pgrun.sweep.jobs import EnvCatalogue, Job, runs_of
-from pgrun.text import say
+from pgrun.system.quiet import announce
 
 # torch takes a second to import, so what needs it is imported only once the settings have passed.
 
@@ -92,7 +92,7 @@ def _single_job(
             start_logging(config, composer.hydra_settings)
             callbacks.on_run_start(config=config, config_name=name)
             callbacks.on_job_start(config=config, task_function=cast(Any, train_runs))
-            say(banner(runs, envs))
+            announce(banner(runs, envs))
             cores = usable_cores(settings.cores, fresh_process)
             train_runs(root, [run for run in runs if not run.is_finished], envs, cores)
         results = conclude(root, runs)
@@ -151,6 +151,6 @@ def _sweep(
             )
             # Unresolved, since each job resolves them against its own values.
             note_failures(sweeper.sweep(unresolved(hydra.overrides, "task")))
-        results = conclude(root, task.runs or find_runs(root))
+        results = conclude(root, task.runs or find_runs(root), task.swept)
         context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
         return results

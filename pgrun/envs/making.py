@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from pgrun.config.imports import built, import_module, instantiate
 from pgrun.config.schema import EnvSettings
+from pgrun.envs.factories import is_registered_name, local_factory
 from pgrun.errors import UsageError, missing_extra, suggest
 from pgrun.kernels.randomness import ENV_SETUP, derived_seed
 from pgrun.system.generators import drew_since_seeding, seed_globals
@@ -56,14 +57,15 @@ def made_at_random(seed: int) -> bool:
 
 
 def unregistered_factory(env_id: str) -> Any:
-    """The class or function that `module:Name` names, unless that is a registered id."""
+    """The class or function that `module:Name` names, unless that is a registered id.
+
+    `module:Name()` is never a registered id.
+    """
     module_name, colon, name = env_id.partition(":")
     if not colon:
-        return None
+        return local_factory(env_id)
     module = import_module(module_name)
-    if not name.isidentifier() or any(
-        spec.name == name and not spec.namespace for spec in gym.registry.values()
-    ):
+    if is_registered_name(name) or not (name := name.removesuffix("()")).isidentifier():
         return None
     if not callable(factory := getattr(module, name, None)):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]

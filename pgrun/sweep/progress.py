@@ -18,7 +18,8 @@ from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece
 from pgrun.system.processes import usable_cores
-from pgrun.text import say, shown_path, spelled
+from pgrun.system.quiet import announce, is_quiet
+from pgrun.text import shown_path, spelled
 from pgrun.training.loop import Progress
 
 _PLAIN_LINE_SECONDS = 10
@@ -132,8 +133,8 @@ class Display:
         self._said: set[str] = set()
         self._began = self._printed = time.monotonic()
         devices = ", ".join(dict.fromkeys(piece.device for piece in pieces))
-        say(f"Training {len(paths):,} run{'s' * (len(paths) > 1)} on {devices}")
-        is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        announce(f"Training {len(paths):,} run{'s' * (len(paths) > 1)} on {devices}")
+        is_live = not is_quiet.get() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
         self._bar = _Bar(
             total=1, disable=not is_live, leave=False, dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
@@ -152,7 +153,8 @@ class Display:
                 self._bar.write(text, file=sys.stderr)
 
     def note_compiling(self) -> None:
-        self.say_once("Compiling. This happens only once, and takes a few seconds.")
+        if not is_quiet.get():
+            self.say_once("Compiling. This happens only once, and takes a few seconds.")
         self._is_compiling = True
 
     def give_up(self, run: Run) -> None:
@@ -173,7 +175,7 @@ class Display:
             self._bar.set_description_str(self._describe(now - self._began))
         elif now - self._printed >= _PLAIN_LINE_SECONDS:
             self._printed = now
-            say(f"{self._table[0].mean():4.0%} {self._describe(now - self._began)}")
+            announce(f"{self._table[0].mean():4.0%} {self._describe(now - self._began)}")
 
     def _describe(self, seconds: float) -> str:
         shares, episodes, steps, returns = self._table

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pgrun.envs.factories import is_local
 from pgrun.errors import UsageError
 from pgrun.kernels.link import load_compiler
 from pgrun.store.run import Run
@@ -43,13 +44,14 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
             with Display(pieces) as display:
                 scheduler = _Scheduler(pieces, cores, stop, display)
                 scheduler.run()
+            # No other process could make a notebook's own environment.
+            can_resume = not is_local(runs[0].settings.env.id)
             if scheduler.fatal_error:
-                raise UsageError(
-                    f"{scheduler.fatal_error} Once that is put right: {resume_command(root)}"
-                )
+                advice = f" Once that is put right: {resume_command(root)}" * can_resume
+                raise UsageError(scheduler.fatal_error + advice)
             if not stop.flag.value:
                 return
-            say(f"Stopped and saved. To continue: {resume_command(root)}")
+            say("Stopped and saved." + f" To continue: {resume_command(root)}" * can_resume)
         # The signal's own handler let the process live, as submitit's does for SIGTERM.
         runs = _still_to_train(runs)
 
