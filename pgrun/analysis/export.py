@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from pgrun.analysis.trained_policy import TrainedPolicy, load_policy
+from pgrun.envs.columns import Columns, action_columns, mask_columns, observation_columns
 from pgrun.errors import UsageError, missing_extra
 from pgrun.store.files import write_whole
 from pgrun.text import shown_path, typed_path
+
+_MOST_PRINTED = 40
 
 
 class _Exported(nn.Module):
@@ -29,6 +33,7 @@ class _Exported(nn.Module):
         )
         self.action_shape = space.shape
         self.is_integer = space.shape is not None and np.dtype(space.dtype).kind != "f"
+        self.register_buffer("is_whole", torch.tensor(policy.actions.mapping["whole"].tolist()))
         self.output_names = ["action", *["next_memory"] * bool(policy.memory_size)]
 
     def forward(
@@ -42,10 +47,23 @@ class _Exported(nn.Module):
             ).float()
         result = self.policy(observation, self.greedy, action_mask, memory)
         actions, memory = result if self.policy.memory_size else (result, None)
-        if self.action_shape is not None:
+        if self.action_shape is None:  # a Tuple or Dict may hold an integer Box
+            actions = torch.where(self.get_buffer("is_whole"), actions.round(), actions)
+        else:
             actions = actions.reshape(-1, *self.action_shape)
         actions = actions.round().long() if self.is_integer else actions
         return actions if memory is None else (actions, memory)
+
+    def columns(self) -> dict[str, list[Columns]]:
+        """Of each input and output that is flat, rather than in its space's own shape."""
+        policy, columns = self.policy, {}
+        if not isinstance(policy.observation_space, spaces.Box | spaces.Discrete):
+            columns["observation"] = observation_columns(policy.observation_space)
+        if policy.env["action_mask"]:
+            columns["action_mask"] = mask_columns(policy.action_space)
+        if self.action_shape is None:
+            columns["action"] = action_columns(policy.action_space)
+        return columns
 
     def example(self) -> dict[str, Tensor]:
         shape = self.policy.observation_shape
@@ -73,7 +91,13 @@ def export(directory: str, output: str, greedy: bool, checkpoint: str | None, tr
     )
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # these hold this machine's paths
-    about = json.dumps({"env": policy.env, "greedy": greedy}, default=repr, skipkeys=True)
+    # JSON turns every key into text, so the settings are there as YAML too.
+    env_yaml, columns = yaml.safe_dump(policy.env, sort_keys=False), module.columns()
+    about = json.dumps(
+        {"env": policy.env, "env_yaml": env_yaml, "greedy": greedy, "columns": columns},
+        default=repr,
+        skipkeys=True,
+    )
     write_whole(
         path,
         _onnx(program, list(inputs), module.output_names, about)
@@ -85,18 +109,19 @@ def export(directory: str, output: str, greedy: bool, checkpoint: str | None, tr
         shape = ", ".join(["batch", *map(str, tensor.shape[1:])])
         return f"{str(tensor.dtype).removeprefix('torch.')} [{shape}]"
 
-    is_array = isinstance(policy.observation_space, spaces.Box | spaces.Discrete)
     wrappers = [
         f"{w['_target_']}({', '.join(f'{k}={v!r}' for k, v in w['kwargs'].items())})"
         for w in policy.env["wrappers"]
     ]
     print(f"Wrote        {shown_path(path)} ({'greedy' if greedy else 'sampling'})")
     for name, tensor in inputs.items():
-        flattened = ", from gymnasium.spaces.flatten" * (name == "observation" and not is_array)
+        flattened = ", from gymnasium.spaces.flatten" * (name == "observation" and name in columns)
         print(f"Input        {name}: {described(tensor)}{flattened}")
+        _print_columns(columns.get(name, []))
     order = ": discrete actions first, then continuous ones" * (module.action_shape is None)
     result = module(*inputs.values())
     print(f"Output       action: {described(result[0] if policy.memory_size else result)}{order}")
+    _print_columns(columns.get("action", []))
     if policy.memory_size:
         print(
             f"Output       next_memory: {described(result[1])}. Each episode's first memory is zeros"
@@ -105,6 +130,18 @@ def export(directory: str, output: str, greedy: bool, checkpoint: str | None, tr
     print(
         f"Wrappers     {', '.join(wrappers) + ', which you must apply too' if wrappers else 'none'}"
     )
+
+
+def _print_columns(parts: list[Columns]) -> None:
+    for part in parts[:_MOST_PRINTED]:
+        start, stop, how = part["start"], part["stop"], part["encoding"]
+        if "first" in part:
+            how += f" for {part['first']} to {part['first'] + stop - start - 1}"
+        elif len(part.get("shape", ())) > 1:
+            how += f", {part['shape']} row by row"
+        print(f"{'':15}{f'{start}:{stop}':<9} {part['name']}{': ' * bool(part['name'])}{how}")
+    if len(parts) > _MOST_PRINTED:
+        print(f"{'':15}and {len(parts) - _MOST_PRINTED:,} more, which the file lists")
 
 
 def _pt2(program: torch.export.ExportedProgram, about: str) -> bytes:

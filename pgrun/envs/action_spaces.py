@@ -11,6 +11,7 @@ from pgrun.envs.actions import MAPPING, Actions
 from pgrun.errors import UsageError
 
 Space = spaces.Space[Any]
+Path = tuple[Any, ...]  # the keys and indices that lead to a part of a space
 
 # Environments often write "no bound" as the largest float32.
 _UNBOUNDED = 1e30
@@ -20,10 +21,10 @@ class ActionAdapter:
     """A flat action holds the space's choices in order, then its reals in order."""
 
     def __init__(self, space: Space) -> None:
-        leaves = list(_leaves(space))
+        leaves = [_supported(leaf) for _, leaf in leaves_of(space)]
         choices = [leaf for leaf in leaves if not isinstance(leaf, spaces.Box)]
         boxes = [leaf for leaf in leaves if isinstance(leaf, spaces.Box)]
-        options = [option for choice in choices for option in _options(choice)]
+        options = [option for choice in choices for option in options_of(choice)]
         mapping = [(option[0], 1, option[0], option[-1], False) for option in options]
         mapping += [entry for box in boxes for entry in _box_mapping(box)]
         self.actions = Actions(np.array([*map(len, options)], np.int64), np.array(mapping, MAPPING))
@@ -58,19 +59,21 @@ class ActionAdapter:
         return np.concatenate([np.ravel(value) for _, value in pairs], dtype=np.float64)
 
 
-def _leaves(space: Space) -> Iterator[Space]:
+def leaves_of(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
     if isinstance(space, spaces.Tuple | spaces.Dict):
-        for part in space.values() if isinstance(space, spaces.Dict) else space.spaces:
-            yield from _leaves(part)
-    elif isinstance(
-        space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box
-    ):
-        yield space
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves_of(part, (*path, key))
     else:
-        raise UsageError(
-            f"Actions of {space} are not supported. Add a wrapper, with env.wrappers, that offers "
-            "Discrete, Box, MultiDiscrete or MultiBinary actions, or a Tuple or Dict of them."
-        )
+        yield path, space
+
+
+def _supported(leaf: Space) -> Space:
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box):
+        return leaf
+    raise UsageError(
+        f"Actions of {leaf} are not supported. Add a wrapper, with env.wrappers, that offers "
+        "Discrete, Box, MultiDiscrete or MultiBinary actions, or a Tuple or Dict of them."
+    )
 
 
 def _paired(space: Space, action: Any) -> Iterator[tuple[Space, Any]]:
@@ -82,7 +85,7 @@ def _paired(space: Space, action: Any) -> Iterator[tuple[Space, Any]]:
         yield space, action
 
 
-def _options(space: Any) -> list[range]:
+def options_of(space: Any) -> list[range]:
     """The values that each of the space's choices can take."""
     if isinstance(space, spaces.MultiBinary):
         return [range(2)] * math.prod(space.shape)
