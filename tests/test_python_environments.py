@@ -24,7 +24,7 @@ PRICES = np.array([1.0])
 def takings(demand):
     return float(demand * PRICES[0])
 
-class Shop(gym.Env):
+class Kiosk(gym.Env):
     observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
 
     def __init__(self, demand=3):
@@ -49,8 +49,8 @@ def notebook(source=CELL):
 
 
 def test_every_kind_of_factory_trains_in_workers():
-    shop = notebook()["Shop"]
-    envs = [shop, functools.partial(shop, demand=4), lambda: shop(5), lambda: shop(6)]
+    kiosk = notebook()["Kiosk"]
+    envs = [kiosk, functools.partial(kiosk, demand=4), lambda: kiosk(5), lambda: kiosk(6)]
     runs = pgrun.train(
         SHORT | {"num_seeds": 2, "cores": 2, "output_dir": "all"}, sweep={"env": envs}
     )
@@ -60,14 +60,14 @@ def test_every_kind_of_factory_trains_in_workers():
 
 def test_a_report_pools_only_the_same_code(command):
     for seed, source in enumerate([CELL, f"# again\n{CELL}", CELL.replace("demand *", "demand +")]):
-        pgrun.train(SHORT | {"seed": seed}, env=notebook(source)["Shop"])
+        pgrun.train(SHORT | {"seed": seed}, env=notebook(source)["Kiosk"])
     assert command("report outputs")[0] == 0
     assert sorted(row["seeds"] for row in csv_rows("outputs/report/results.csv")) == ["1", "2"]
 
 
 def test_a_registered_class_that_is_redefined_is_another_experiment(monkeypatch):
     for seed, source in enumerate([CELL, CELL, CELL.replace("demand=3", "demand=4")]):
-        spec = gym.envs.registration.EnvSpec("Cell-v0", notebook(source)["Shop"])
+        spec = gym.envs.registration.EnvSpec("Cell-v0", notebook(source)["Kiosk"])
         monkeypatch.setitem(gym.registry, "Cell-v0", spec)
         pgrun.train(SHORT | {"seed": seed, "output_dir": f"run{seed}"}, env="Cell-v0")
     first, again, changed = (summary(f"run{seed}")["sources"] for seed in range(3))
@@ -78,13 +78,13 @@ def test_a_registered_class_that_is_redefined_is_another_experiment(monkeypatch)
     "edit",
     [("[1.0]", "[2.0]"), ("demand *", "demand +"), ("demand=3", "demand=4"), ("rarely", "often")],
 )
-@pytest.mark.parametrize("factory", ["Shop", "lambda: Shop()", "functools.partial(Shop)"])
+@pytest.mark.parametrize("factory", ["Kiosk", "lambda: Kiosk()", "functools.partial(Kiosk)"])
 def test_an_id_follows_all_that_the_factory_depends_on(factory, edit):
     first, again, edited = (
         id_for(eval(factory, notebook(source)))
         for source in (CELL, f"\n{CELL}", CELL.replace(*edit))
     )
-    assert first == again != edited and first.startswith("Shop@")
+    assert first == again != edited and first.startswith("Kiosk@")
 
 
 def test_closures_differ_by_what_they_hold():
@@ -99,21 +99,21 @@ def test_closures_differ_by_what_they_hold():
 
 def test_a_run_is_not_played_on_code_that_was_redefined(command, refusal):
     cells = notebook()
-    pgrun.train(SHORT | {"output_dir": "run"}, env=eval("lambda: Shop()", cells))
+    pgrun.train(SHORT | {"output_dir": "run"}, env=eval("lambda: Kiosk()", cells))
     assert command("eval run --episodes 1")[0] == 0
     exec(CELL.replace("demand *", "demand +"), cells)
     assert "has been redefined" in refusal("eval run --episodes 1")
 
 
 def test_a_function_must_make_a_new_environment_each_time():
-    shop = notebook()["Shop"]()
-    (run,) = pgrun.train(SHORT, env=lambda: shop)
+    kiosk = notebook()["Kiosk"]()
+    (run,) = pgrun.train(SHORT, env=lambda: kiosk)
     assert run.status == "failed" and "the same environment twice" in run.error
 
 
 def test_another_process_loads_the_policy_but_cannot_play(refusal, monkeypatch):
     settings = SHORT | {"output_dir": "run", "env.kwargs.demand": 7}
-    assert pgrun.train(settings, env=notebook()["Shop"])[0].final_return == 7
+    assert pgrun.train(settings, env=notebook()["Kiosk"])[0].final_return == 7
     monkeypatch.setattr(factories, "_local", {})
     assert pgrun.load("run").act(0) in (0, 1)
     for line in ("eval run", "resume run updates=2", "variance run"):
@@ -122,16 +122,18 @@ def test_another_process_loads_the_policy_but_cannot_play(refusal, monkeypatch):
 
 @pytest.mark.parametrize("is_registered", [False, True])
 def test_an_importable_class_is_recorded_by_name(command, monkeypatch, is_registered):
-    Path("shops.py").write_text(CELL)
+    Path("kiosks.py").write_text(CELL)
     monkeypatch.syspath_prepend(Path.cwd())
     if is_registered:  # an id that Gymnasium would take the class's name for
-        spec = gym.envs.registration.EnvSpec("Shop-v0", "shops:Shop", kwargs={"demand": 9})
-        monkeypatch.setitem(gym.registry, "Shop-v0", spec)
-    shop = __import__("shops").Shop
-    (run,) = pgrun.train(SHORT | {"output_dir": "run"}, env=shop)
-    assert run.config["env"]["id"] == "shops:Shop" + "()" * is_registered and run.final_return == 3
-    del sys.modules["shops"]
-    assert pgrun.load("run").act(1) in (0, 1) and "shops" not in sys.modules
+        spec = gym.envs.registration.EnvSpec("Kiosk-v0", "kiosks:Kiosk", kwargs={"demand": 9})
+        monkeypatch.setitem(gym.registry, "Kiosk-v0", spec)
+    kiosk = __import__("kiosks").Kiosk
+    (run,) = pgrun.train(SHORT | {"output_dir": "run"}, env=kiosk)
+    assert (
+        run.config["env"]["id"] == "kiosks:Kiosk" + "()" * is_registered and run.final_return == 3
+    )
+    del sys.modules["kiosks"]
+    assert pgrun.load("run").act(1) in (0, 1) and "kiosks" not in sys.modules
     assert command("resume run updates=2 --trust")[0] == 0
-    del sys.modules["shops"]
+    del sys.modules["kiosks"]
     assert len(csv_rows("run/episodes.csv")) == 4

@@ -116,7 +116,7 @@ def test_wrappers_may_be_classes():
         ({"env.kwargs.rng": object()}, {}, "functools.partial"),
         ({"env.kwargs.table": {"1": 2}}, {}, "holds the key '1'"),
         ({"net._target_": lambda: 0}, {}, "Move it to a module."),
-        ({}, {"env": "Shop-v0"}, 'use env="module:Shop-v0"'),
+        ({}, {"env": "Nowhere-v0"}, 'use env="module:Nowhere-v0"'),
         ({}, {"env": Echo()}, "Pass the class, as env=Echo"),
         ({}, {"sweep": {"baseline": "mean"}}, "several values for baseline"),
         ({}, {"sweep": {"lr": []}}, "values for lr"),
