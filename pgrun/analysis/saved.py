@@ -9,6 +9,7 @@ from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
 from pgrun.config.sources import check_variables
 from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.saved_spaces import check_spaces_fit
 from pgrun.errors import UsageError
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Rollout
@@ -20,6 +21,7 @@ from pgrun.store.directory import existing
 from pgrun.store.kept import choose
 from pgrun.store.run import Run, run_paths
 from pgrun.system.processes import usable_cores
+from pgrun.text import shown_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,7 @@ def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
     """As a population of one, on the CPU."""
     settings = saved.run.settings
     check(settings, env)  # a checkpoint can name any size
+    check_spaces_fit(saved.spaces, env.spaces, shown_path(saved.run.path))
     policy = Policy([settings], env, Backend(settings, "cpu", threads))
     check_fit(saved.run.path, saved.kept.tensors, *rows_of(policy.state(), np.array([0])))
     policy.load_state({name: value[None] for name, value in saved.kept.tensors.items()})

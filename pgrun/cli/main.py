@@ -6,7 +6,7 @@ import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         if arguments and arguments[0] in COMMANDS:
             options = command_parser(arguments[0]).parse_intermixed_args(arguments[1:])
             return _run_command(arguments[0], options)
-        return _status(_train(arguments, fresh_process=True))
+        return _status(_train(arguments))
     except UsageError as error:
         print(f"pgrun: {error}", file=sys.stderr)
         return _REFUSED
@@ -55,13 +55,7 @@ def main(arguments: Sequence[str]) -> int:
         return _REFUSED
 
 
-def train_from_python(arguments: Sequence[str]) -> "list[RunResult]":
-    if isinstance(arguments, str | Mapping):
-        raise UsageError('pgrun.train takes a list, such as ["env=cartpole", "gamma=0.98"].')
-    return _train(arguments, fresh_process=False)
-
-
-def _train(arguments: Sequence[str], fresh_process: bool) -> "list[RunResult]":
+def _train(arguments: Sequence[str]) -> "list[RunResult]":
     options = train_parser().parse_intermixed_args(list(arguments))
     if (word := next(iter(options.settings), "")).isalpha():
         raise UsageError(
@@ -74,7 +68,7 @@ def _train(arguments: Sequence[str], fresh_process: bool) -> "list[RunResult]":
         if options.cfg:
             show_settings(options)
             return []
-        return train(options, fresh_process)
+        return train(options, fresh_process=True)
 
 
 def _status(results: "Sequence[RunResult]") -> int:

@@ -43,14 +43,17 @@ class EnvFacts:
     has_mask: bool
     info_keys: tuple[str, ...] = ()  # to read at each episode's end
     dynamics: Dynamics | None = None  # None where Gymnasium's own object must be stepped
-    is_gymnasiums: bool = (
-        False  # wrappers and all, and known to depend only on its seed and actions
-    )
+    # Wrappers and all, and known to depend only on its seed and actions.
+    is_gymnasiums: bool = False
     is_stateless: bool = False  # known or said to be
     modules: tuple[str, ...] = ()  # that define it and its wrappers
     # Of its classes in the calling script or notebook, which has no digest as a module.
     class_digests: dict[str, str] = dataclasses.field(default_factory=dict)
     normalises_observations: bool = False  # in a wrapper that goes on learning
+
+    @property
+    def spaces(self) -> Spaces:
+        return Spaces(self.observation_space, self.action_space)
 
     @property
     def observation_size(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from pgrun.config.schema import MAX_PARAMETERS
+from pgrun.envs.action_spaces import leaves_of
 from pgrun.errors import UsageError
 
 Space = spaces.Space[Any]
@@ -39,6 +40,29 @@ def saved_spaces(text: str | None) -> Spaces | None:
         return Spaces(_space(plain["observation"]), _space(plain["action"]))
     except (ValueError, TypeError, LookupError, AssertionError) as error:
         raise UsageError(f"The checkpoint's spaces are damaged ({error}). Restore it.") from None
+
+
+def check_spaces_fit(text: str | None, new: Spaces, owner: str) -> None:
+    """Refuse spaces whose parts, order or sizes are not those that `owner`'s policy was trained on."""
+    for kind, then, now in zip(Spaces._fields, saved_spaces(text) or new, new, strict=True):
+        if (old_parts := _parts(then)) != (new_parts := _parts(now)):
+            raise UsageError(
+                f"The environment's {kind}s do not fit the policy of {owner}: it was trained with "
+                f"{old_parts[:200]}, and these are {new_parts[:200]}."
+            )
+
+
+def _parts(space: Space) -> str:
+    """Without bounds or dtypes, which a policy can do without."""
+    described = []
+    for path, leaf in leaves_of(space):
+        own = (
+            f"Box{list(leaf.shape)}"
+            if isinstance(leaf, spaces.Box)
+            else " ".join(str(leaf).split())
+        )
+        described.append(f"{'.'.join(map(str, path))}={own}" if path else own)
+    return ", ".join(described)
 
 
 def _plain(space: Space) -> dict[str, Any]:

@@ -12,8 +12,11 @@ from pgrun.config import schema
 from pgrun.config.checks import check
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts, inspect_env
+from pgrun.envs.saved_spaces import check_spaces_fit
 from pgrun.errors import UsageError
+from pgrun.store.origin import open_origin, origin_directory
 from pgrun.store.run import Run
+from pgrun.text import shown_path
 
 _MAX_NAME_BYTES = 120
 _CONV = {"name": "conv", "hidden": [512], "activation": "relu"}  # as in conf/net/conv.yaml
@@ -72,7 +75,20 @@ def runs_of(jobs: Sequence[Job], root: Path, envs: EnvCatalogue, alone: bool) ->
                     "or keep swept seeds num_seeds apart."
                 )
             runs[path] = Run(path, replace(settings, seed=seed, num_seeds=1, output_dir=None))
+    _check_origins([run for run in runs.values() if run.settings.init.origin], envs)
     return list(runs.values())
+
+
+def _check_origins(runs: Sequence[Run], envs: EnvCatalogue) -> None:
+    distinct = {
+        (origin_directory(settings), settings.init.checkpoint, repr(settings.env)): settings
+        for settings in (run.settings for run in runs)
+    }
+    for settings in distinct.values():
+        origin = open_origin(settings)
+        check_spaces_fit(
+            origin.checkpoint.spaces, envs(settings).spaces, shown_path(origin.directory)
+        )
 
 
 def _completed(settings: Settings, env: EnvFacts) -> Settings:

@@ -45,13 +45,14 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
             "action_mask": env.action_mask or None,
             "stateless": env.stateless,
         },
-        "Network": {"_target_": net.target}
+        "Network": {"_target_": net.target, "init.from": settings.init.origin}
         if net.target
         else {
             "net": net.name if net.is_module else None,
             "hidden": net.hidden,
             "activation": net.activation,
             "compiled": net.compiled and None,
+            "init.from": settings.init.origin,
         },
         "Estimator": {
             "returns": settings.returns,

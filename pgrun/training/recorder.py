@@ -36,7 +36,7 @@ class Recorder:
         ]
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
         env = population.env
-        self._spaces = spaces_text(env.observation_space, env.action_space)
+        self._spaces = spaces_text(*env.spaces)
         digests = source_digests(population.settings, env.modules) | env.class_digests
         self._sources = [_sources_of(run, c, digests) for run, c in zip(runs, saved, strict=True)]
         for row, origin in origins.items():

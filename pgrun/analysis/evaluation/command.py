@@ -13,6 +13,7 @@ from pgrun.analysis.evaluation.tasks import Changes, on_changed_task
 from pgrun.analysis.saved import open_only_run, open_saved
 from pgrun.analysis.video import record
 from pgrun.config.imports import check_trust
+from pgrun.envs.factories import local_factory
 from pgrun.errors import UsageError
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.run import Run
@@ -32,7 +33,8 @@ def evaluate(
     root, options = existing(directory), options_of(episodes, greedy, checkpoint or "last", against)
     runs = runs_to_evaluate(root, trust)
     for changes in tasks:  # so that a mistake is refused once, and before any play
-        on_changed_task(open_saved(runs[0].path, "last", trust), changes)
+        first = on_changed_task(open_saved(runs[0].path, "last", trust), changes)
+        local_factory(first.run.settings.env.id)
     if video:
         if len(tasks) > 1:
             raise UsageError("--video records one task. Give each setting one value.")
