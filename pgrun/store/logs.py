@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import SUCCESS, defining_values
+from pgrun.config.schema import RECENT_EPISODES, SUCCESS, defining_values
 from pgrun.errors import UsageError
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
@@ -21,6 +21,8 @@ from pgrun.store.tables import EPISODE_COLUMNS, INFO
 from pgrun.text import csv_bytes
 
 _SUCCESS_COLUMN = f",{INFO}{SUCCESS}".encode()
+# TensorBoard's charts and its HParams columns go in the order of their tags, capitals first.
+_FIRST_TAG = "Return/final_return"
 
 
 class LogRows(NamedTuple):
@@ -40,6 +42,7 @@ class RunLog:
     def __init__(self, run: Run, checkpoint: Checkpoint | None, info_keys: Sequence[str]) -> None:
         self._folder, self._info_keys = run.path, info_keys
         self._episodes, self._steps, _ = checkpoint.counts if checkpoint else (0, 0, 0)
+        self._recent = _recent_returns(checkpoint)
         earlier = own_events(present := os.listdir(run.path))
         self._sizes = dict.fromkeys([EPISODES, UPDATES, *earlier], 0)
         saved = check_logs(run.path, checkpoint) if checkpoint else {}
@@ -121,11 +124,24 @@ class RunLog:
         parts = [
             scalars(["episode/return", "episode/length"], steps, np.array([returns, lengths]).T),
             without_gaps(self._info_tags, steps, info) if self._info_tags else b"",
-            without_gaps(tags, counts[:, 1], metrics),
+            without_gaps(
+                [_FIRST_TAG, *tags],
+                counts[:, 1],
+                np.column_stack([self._recent_means(returns, counts[:, 0]), metrics]),
+            ),
             scalars(["speed/steps_per_second"], steps[-1:], np.array([[speed]])),
         ]
         self._append(self._events, b"".join(parts))
         self._episodes, self._steps = int(numbers[-1]), int(steps[-1])
+
+    def _recent_means(self, returns: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+        """The mean of the last 100 returns, as it stood after each of `episodes`."""
+        known = np.concatenate([self._recent, returns])
+        ends = episodes - self._episodes + len(self._recent)
+        starts = np.maximum(ends - RECENT_EPISODES, 0)
+        sums = np.concatenate([[0], known.cumsum()])
+        self._recent = known[-RECENT_EPISODES:].copy()
+        return (sums[ends] - sums[starts]) / (ends - starts)
 
     def _info_columns(self, info: np.ndarray) -> np.ndarray:
         """In the file's order. From the first episode that tells of success, silence counts as failure."""
@@ -161,6 +177,15 @@ class RunLog:
                 with writing(self._folder / name), open(self._folder / name, "ab") as file:
                     os.fsync(file.fileno())
         return dict(self._sizes)
+
+
+def _recent_returns(checkpoint: Checkpoint | None) -> np.ndarray:
+    """The oldest first. A checkpoint holds them as a ring."""
+    if not checkpoint:
+        return np.empty(0)
+    episodes = checkpoint.counts[0]
+    latest = np.arange(max(episodes - RECENT_EPISODES, 0), episodes)
+    return checkpoint.tensors["tally/recent"][latest % RECENT_EPISODES]
 
 
 def _rows(row_format: str, columns: list[np.ndarray]) -> bytes:
