@@ -5,9 +5,12 @@ import csv
 import io
 import math
 import os
+import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+TERMINAL_WIDTH = 100
 
 
 def say(text: str) -> None:
@@ -45,6 +48,24 @@ def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
         ).rstrip()
         for row in rows
     )
+
+
+def fitted_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    """Columns that do not fit a terminal go into a further table below, after the first again."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    blocks = [[0]]
+    for index in range(1, len(widths)):
+        if sum(widths[column] + 2 for column in blocks[-1]) + widths[index] > TERMINAL_WIDTH:
+            blocks.append([0])
+        blocks[-1].append(index)
+    return "\n\n".join(
+        table([[row[c] for c in block] for row in rows], sum(c < text_columns for c in block))
+        for block in blocks
+    )
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(text, TERMINAL_WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:

@@ -126,7 +126,7 @@ def test_best_over_and_the_files(report, refusal):
 def test_any_logged_metric_can_be_plotted(train, report, refusal):
     train("num_seeds=2 episodes=16 output_dir=runs")
     report("runs --metric entropy")
-    values = column(csv_rows("out/curves.csv"), "iqm")
+    values = column(csv_rows("out/curves_train_entropy.csv"), "iqm")
     assert values and all(0.3 < value <= np.log(2) for value in values)
     assert "train/entropy" in refusal("report runs --metric train/entrop")
 
@@ -173,4 +173,4 @@ def test_intervals_cover_the_truth_about_95_times_in_100():
 def test_no_curve_starts_before_its_first_measurement(train, report):
     train("episodes=64 eval_every=32 output_dir=runs")
     report("runs --metric eval/return")
-    assert min(column(csv_rows("out/curves.csv"), "x")) == 32
+    assert min(column(csv_rows("out/curves_eval_return.csv"), "x")) == 32

@@ -24,6 +24,14 @@ def mean(values: np.ndarray) -> np.ndarray:
     return values.mean(-1)
 
 
+def median(values: np.ndarray) -> np.ndarray:
+    return np.median(values, axis=-1)
+
+
+STATISTICS: dict[str, Statistic] = {"iqm": interquartile_mean, "mean": mean, "median": median}
+STATISTIC_NAMES = {"iqm": "interquartile mean", "mean": "mean", "median": "median"}
+
+
 def bootstrap(
     values: np.ndarray, statistic: Statistic, resamples: int = 2000, seed: int = 0
 ) -> np.ndarray:

@@ -100,15 +100,43 @@ def _count(least: int, most: int) -> dict[str, object]:
     return {"type": whole_number, "metavar": "N"}
 
 
+def _add_report_options(parser: argparse.ArgumentParser) -> None:
+    """Their values are checked with those of `pgrun.report`, in analysis/report/options.py."""
+    add: Any = parser.add_argument
+    add("directories", nargs="+", metavar="DIR", help="runs or sweeps, finished or not")
+    add("--output", metavar="DIR", help="default: report/ in the first DIR")
+
+    add = parser.add_argument_group("what is compared").add_argument
+    add("--where", metavar="KEY=VALUE", action="append", help="only these runs (repeatable)")
+    add("--x", choices=["episodes", "steps", "updates"], help="the budget to plot and rank by")
+    add("--at", metavar="N", help="rank at this much of it, and end the curves there")
+    add("--window", metavar="N", help="episodes to average (100), or updates if x is in updates")
+    add("--statistic", choices=["iqm", "mean", "median"], help="over the seeds (default: iqm)")
+    add("--best-over", metavar="KEY", help="compare settings, each at its best value of KEY")
+
+    add = parser.add_argument_group("the figures").add_argument
+    add("--metric", action="append", help="any logged metric (repeatable; default: the return)")
+    add("--split", metavar="KEY", help="a panel for each value of KEY, on shared axes")
+    add("--line", metavar="NAME=VALUE", action="append", help="a reference level (repeatable)")
+    add(
+        "--label",
+        nargs=2,
+        metavar=("KEY=VALUE", "NAME"),
+        action="append",
+        help="your own name for a curve or panel (repeatable)",
+    )
+    add("--colour", "--color", metavar="KEY", action="append", help="what the colours stand for")
+    for text in ("--title", "--xlabel", "--ylabel"):
+        add(text, metavar="TEXT")
+    add("--ylim", nargs=2, metavar=("LOW", "HIGH"))
+    add("--no-bands", action="store_true", help="leave the 95%% bands out")
+
+
 def command_parser(command: str) -> argparse.ArgumentParser:
     parser = _Parser(prog=f"pgrun {command}", description=f"{COMMANDS[command].capitalize()}.")
     add: Any = parser.add_argument
     if command == "report":
-        add("directories", nargs="+", metavar="DIR", help="runs or sweeps, finished or not")
-        add("--metric", default="episode/return", help="what the curves show: any logged metric")
-        add("--x", choices=["episodes", "steps", "updates"], help="the budget to plot and rank by")
-        add("--best-over", metavar="KEY", help="compare settings, each at its best value of KEY")
-        add("--output", metavar="DIR", help="default: report/ in the first DIR")
+        _add_report_options(parser)
         return parser
 
     add("directory", metavar="DIR")

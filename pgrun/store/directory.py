@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from pgrun.text import typed_path
 
 # Held by the command, and by each job that another launcher runs for it, which may outlive it.
 COMMAND_LOCK, JOB_LOCK = ".pgrun.lock", ".pgrun-job-{}.lock"
-_PLAN = ".pgrun-plan.json"
+_PLAN, _COMMAND = ".pgrun-plan.json", ".pgrun-command"
 _RUN_FILES = (names.CONFIG, names.SUMMARY, names.CHECKPOINT, names.EPISODES, names.UPDATES)
 _WRITTEN = (_PLAN, *_RUN_FILES, "results.csv", "returns.png")
 
@@ -122,6 +123,32 @@ def _read_plan(path: Path) -> list[Run]:
     except (msgspec.DecodeError, ValueError) as error:
         raise UsageError(f"{path} is damaged: {error}.") from None
     return runs
+
+
+def record_command(root: Path, arguments: Sequence[str]) -> None:
+    """For a report's page, which shows it."""
+    write_whole(root / _COMMAND, os.fsencode(shlex.join(["pgrun", *arguments])))
+
+
+def recorded_commands(runs: Iterable[Path]) -> list[str]:
+    """The commands that trained these runs, as far as their directories say."""
+    folders = dict.fromkeys(folder for run in runs for folder in _written_with(run))
+    records = [folder / _COMMAND for folder in folders]
+    return [
+        path.read_text("utf-8", errors="replace")
+        for path in records
+        if path.is_file() and not path.is_symlink()
+    ]
+
+
+def sweep_above(run: Path) -> Path | None:
+    """The directory of the command that trained this run among others, once that has ended."""
+    return next((up for up in _written_with(run)[1:] if (up / "results.csv").exists()), None)
+
+
+def _written_with(run: Path) -> list[Path]:
+    """The directories that the run's command may have been given, the nearest first."""
+    return [run, *run.parents[:2]] if run.name.startswith("seed_") else [run]
 
 
 def existing(folder: str | os.PathLike[str]) -> Path:

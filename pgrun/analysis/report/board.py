@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pgrun.analysis import statistics
 from pgrun.analysis.report.comparison import compare
 from pgrun.analysis.report.curves import RETURN, History
+from pgrun.analysis.report.options import Options
 from pgrun.store import events
 from pgrun.store.files import write_whole, writing
 from pgrun.store.run import EVENTS
 
 _TAGS = ("across_seeds/mean", "across_seeds/low", "across_seeds/high")
+_OPTIONS = Options(x="steps", statistic="mean")
 
 
 def write_seed_bands(histories: Sequence[History]) -> None:
@@ -25,8 +26,9 @@ def write_seed_bands(histories: Sequence[History]) -> None:
     for folder, seeds in by_folder.items():
         if len(seeds) < 2 or not all(h.run.path.name.startswith("seed_") for h in seeds):
             continue
-        groups = [group for comparison in compare(seeds, "steps") for group in comparison.groups]
-        if len(groups) > 1 or not (band := groups[0].band(RETURN, "steps", statistics.mean)):
+        groups = [group for comparison in compare(seeds, _OPTIONS) for group in comparison.groups]
+        band = groups[0].band(RETURN, "steps", smoother=History.recent_mean)
+        if len(groups) > 1 or not band:
             continue
         values = np.array(
             [band.middle, *np.where(np.isnan(band.low), band.middle, [band.low, band.high])]

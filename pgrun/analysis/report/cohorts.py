@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pgrun.analysis.report.budgets import converted, reached_budget, spelled_budget
+from pgrun.analysis.report.budgets import converted, main_unit, reached_budget, spelled_budget
 from pgrun.analysis.report.curves import Budget, History
-from pgrun.config.schema import BUDGETS, defining_values
+from pgrun.config.schema import BUDGETS, Settings, defining_values
 
 Values = dict[str, Any]
 
@@ -19,9 +20,9 @@ Values = dict[str, Any]
 TASK_KEYS = ("env.max_episode_steps", "env.kwargs", "env.wrappers", "env.action_mask", "code.")
 
 
-def experiment_values(history: History) -> Values:
+def experiment_values(settings: Settings) -> Values:
     """All that makes a run the experiment it is. Runs that agree in these differ only by seed."""
-    values = defining_values(history.run.settings)
+    values = defining_values(settings)
     for key in ("baseline", "net", "loss", "weights"):
         values[key] = values.pop(f"{key}._target_") or values.get(f"{key}.name")
         values.pop(f"{key}.name", None)
@@ -38,6 +39,12 @@ def varied_keys(experiments: Sequence[Values]) -> list[str]:
 
     keys = dict.fromkeys(key for values in experiments for key in values)
     return [key for key in keys if kinds(key) > 1 and not is_implied(key)]
+
+
+def in_any_order(value: Any) -> tuple[bool, Any]:
+    """A sort key for a setting whose values may be of mixed types: numbers first, by size."""
+    is_number = type(value) in (int, float) and not math.isnan(value)
+    return (False, value) if is_number else (True, repr(value))
 
 
 def _identity(items: Iterable[tuple[str, Any]]) -> str:
@@ -91,10 +98,13 @@ class Cohort:
         return sum(history.reach("steps") for history in self.histories)
 
 
-def split_into_cohorts(histories: Sequence[History], unit: str | None) -> list[Cohort]:
+def split_into_cohorts(
+    histories: Sequence[History], unit: str | None, at: int | None
+) -> list[Cohort]:
     """One environment's runs, the cohort with the most training first.
 
     Given a `unit`, budgets are measured in it, and a cohort takes in those that got as far.
+    Given `at`, that is the budget of all that got there.
     """
     experiments: dict[str, Experiment] = {}
     versions = {item for history in histories for item in history.summary.sources.items()}
@@ -102,7 +112,7 @@ def split_into_cohorts(histories: Sequence[History], unit: str | None) -> list[C
         module for module, count in Counter(name for name, _ in versions).items() if count > 1
     ]
     for history in histories:
-        values = experiment_values(history)
+        values = experiment_values(history.run.settings)
         values |= {
             f"code.{module}": history.summary.sources.get(module) for module in sorted(edited)
         }
@@ -129,6 +139,8 @@ def split_into_cohorts(histories: Sequence[History], unit: str | None) -> list[C
                 f"and are scored at {spelled_budget(cohort.budget)}."
             )
     cohorts.sort(key=lambda cohort: -cohort.work)
+    if at:
+        return _cut_at(cohorts, {unit or main_unit(cohorts[0].histories, cohorts[0].budget): at})
     if unit:
         return _joined(cohorts, unit)
     for cohort in cohorts:
@@ -153,6 +165,20 @@ def _joined(cohorts: list[Cohort], unit: str) -> list[Cohort]:
         else:
             joined.append(cohort)
     return sorted(joined, key=lambda cohort: -cohort.work)
+
+
+def _cut_at(cohorts: list[Cohort], budget: Budget) -> list[Cohort]:
+    """One cohort for each task. Those with no run that got as far keep their own budgets."""
+    by_task: dict[str, Cohort] = {}
+    short = []
+    for cohort in cohorts:
+        if any(history.covers(budget) and not history.has_failed for history in cohort.histories):
+            host = by_task.setdefault(cohort.task, Cohort(cohort.task, cohort.typed, [], budget))
+            host.experiments += cohort.experiments
+        else:
+            cohort.notes.append(f"No run here reached {spelled_budget(budget)}.")
+            short.append(cohort)
+    return [*by_task.values(), *short]
 
 
 def _take_back_extended(cohort: Cohort, cohorts: Sequence[Cohort]) -> None:

@@ -2,21 +2,30 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pgrun.analysis import statistics
 from pgrun.analysis.report.budgets import main_unit, spelled_budget
-from pgrun.analysis.report.cohorts import TASK_KEYS, Cohort, split_into_cohorts, varied_keys
+from pgrun.analysis.report.cohorts import (
+    TASK_KEYS,
+    Cohort,
+    in_any_order,
+    split_into_cohorts,
+    varied_keys,
+)
 from pgrun.analysis.report.curves import History
-from pgrun.analysis.report.seed_group import SeedGroup
-from pgrun.analysis.statistics import FEWEST_FOR_INTERVAL, interquartile_mean
-from pgrun.config.schema import BUDGETS, RECENT_EPISODES
+from pgrun.analysis.report.labels import Labels
+from pgrun.analysis.report.options import Options
+from pgrun.analysis.report.seed_group import Scoring, SeedGroup
+from pgrun.analysis.report.smoothing import Window
+from pgrun.analysis.statistics import FEWEST_FOR_INTERVAL, STATISTICS
+from pgrun.config.schema import BUDGETS
 from pgrun.errors import UsageError, suggest
-from pgrun.text import shown_path, spelled
+from pgrun.store.tables import INFO
+from pgrun.text import shown_path
 
 _PLENTY_OF_SEEDS = 10
 
@@ -28,14 +37,26 @@ class Comparison:
     """
 
     def __init__(
-        self, cohorts: Sequence[Cohort], differing: Sequence[str], is_ranked: bool
+        self,
+        cohorts: Sequence[Cohort],
+        differing: Sequence[str],
+        labels: Labels,
+        options: Options,
+        is_ranked: bool,
     ) -> None:
         experiments = [experiment for cohort in cohorts for experiment in cohort.experiments]
         first = experiments[0].values
         self.env_id, self.is_ranked = first["env.id"], is_ranked
+        self.labels, self.statistic = labels, options.statistic
+        self._chosen = [key for key, _ in options.where]
         self.varied = varied_keys([experiment.values for experiment in experiments])
         if not (is_ranked or self.varied):  # a single row, described by what sets it apart
             self.varied = [key for key in differing if first.get(key) is not None]
+        self.shared = {
+            key: value
+            for key, value in first.items()
+            if all(repr(one.values.get(key)) == repr(value) for one in experiments)
+        }
         # What all rows share, and other tables of the environment do not.
         self.context = {
             key: first.get(key)
@@ -47,11 +68,21 @@ class Comparison:
             self.notes.append(
                 f"Runs that repeat another's settings and seed are counted once: {repeats} left out."
             )
-        self.groups = [group for cohort in cohorts for group in self._scored(cohort)]
-        self.groups.sort(key=lambda group: list(map(_in_any_order, group.values.values())))
-        self.all_groups = self.groups
         units = {main_unit(cohort.histories, cohort.budget) for cohort in cohorts}
         self.axis = units.pop() if len(units) == 1 else "steps"
+        self.window = Window()
+        if options.window:
+            self.window = Window(
+                options.window, "updates" if self.axis == "updates" else "episodes"
+            )
+        self.groups = [group for cohort in cohorts for group in self._scored(cohort)]
+        self.groups.sort(key=lambda group: list(map(in_any_order, group.values.values())))
+        self.all_groups = self.groups
+        self.info_metrics = list(
+            dict.fromkeys(
+                m for cohort in cohorts for h in cohort.histories for m in h.info_metrics()
+            )
+        )
         # None where each row has a budget of its own.
         self.budget = (
             cohorts[0].budget if all(c.budget == cohorts[0].budget for c in cohorts) else None
@@ -65,9 +96,22 @@ class Comparison:
         self._add_notes(differing)
 
     def _scored(self, cohort: Cohort) -> list[SeedGroup]:
-        lows = [h.returns.smoothed.min() for h in cohort.histories if h.reach("episodes")]
-        worst = min(lows, default=math.nan)
-        return [SeedGroup(one, self.varied, cohort.budget, worst) for one in cohort.experiments]
+        lows = (
+            h.recent_mean(h.returns, self.window, "episodes", h.returns.episodes).min()
+            for h in cohort.histories
+            if h.reach("episodes")
+        )
+        has_failures = any(history.has_failed for history in cohort.histories)
+        worst = min(lows, default=math.nan) if has_failures else math.nan
+        scoring = Scoring(cohort.budget, self.window, STATISTICS[self.statistic], worst)
+        return [SeedGroup(one, self.varied, scoring) for one in cohort.experiments]
+
+    def logs(self, metric: str) -> bool:
+        """False only for one of the user's own metrics that no run here has."""
+        return metric in self.info_metrics or not metric.startswith(INFO)
+
+    def label(self, group: SeedGroup) -> str:
+        return self.labels.pairs(group.values) or "all seeds"
 
     def _compare_with_best(self) -> None:
         best = self.groups[0]
@@ -108,8 +152,20 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        task = [f"{key}={spelled(v)}" for key, v in self.context.items() if key not in BUDGETS]
-        return " ".join([self.env_id, *task])
+        return self.title_without(())
+
+    def title_without(self, keys: Collection[str]) -> str:
+        shared = {k: v for k, v in (self.shared | self.context).items() if k not in keys}
+        telling = [key for key in self.context if key not in BUDGETS] + self._chosen
+        return self.labels.task({"env.id": self.env_id} | shared, telling)
+
+    @property
+    def measure(self) -> str:
+        """What a seed's score is."""
+        if self.window.unit == "updates":
+            return f"the mean return of the last {self.window}"
+        size = self.window.size
+        return f"the mean of the last {size:,} returns" if size > 1 else "the last return"
 
     @property
     def scored_at(self) -> str:
@@ -118,7 +174,7 @@ class Comparison:
     @property
     def heading(self) -> str:
         how = "ranked by" if self.is_ranked else "listed apart and not ranked:"
-        return f"{self.title}, {how} the mean of the last {RECENT_EPISODES} returns at {self.scored_at}"
+        return f"{self.title}, {how} {self.measure} at {self.scored_at}"
 
     def left_out(self) -> list[str]:
         """A line for each run that is not scored, or not plotted. Those with a bad log come first."""
@@ -149,27 +205,20 @@ class Comparison:
         is_partial = any(len(group.scored) < len(group.histories) for group in self.all_groups)
         among = " of what could be scored" * is_partial
         if min(len(best.scores), len(second.scores)) < FEWEST_FOR_INTERVAL:
-            return f"Highest{among}: {best.label}, on too few seeds to say that it is better."
+            return f"Highest{among}: {self.label(best)}, on too few seeds to say that it is better."
         draws = [
-            statistics.bootstrap(group.scores, interquartile_mean, seed=n)
+            statistics.bootstrap(group.scores, STATISTICS[self.statistic], seed=n)
             for n, group in enumerate(ranked[:2])
         ]
         chance = statistics.chance_of_beating(*draws)
         reading = "a clear lead" if chance >= 0.975 else "which is not a clear lead"
         return (
-            f"Best{among}: {best.label}. "
+            f"Best{among}: {self.label(best)}. "
             f"It is ahead of the runner-up in {chance:.0%} of bootstrap draws, {reading}."
         )
 
 
-def _in_any_order(value: Any) -> tuple[bool, Any]:
-    """A sort key for a setting whose values may be of mixed types: numbers first, by size."""
-    return (False, value) if type(value) in (int, float) else (True, repr(value))
-
-
-def compare(
-    histories: Sequence[History], unit: str | None = None, best_over: str | None = None
-) -> list[Comparison]:
+def compare(histories: Sequence[History], options: Options) -> list[Comparison]:
     """For each environment: its rankings, then one list of the experiments that have no rival."""
     by_env = defaultdict(list)
     for history in histories:
@@ -177,20 +226,34 @@ def compare(
 
     comparisons = []
     for runs in by_env.values():
-        cohorts = split_into_cohorts(runs, unit)
-        differing = varied_keys([one.values for cohort in cohorts for one in cohort.experiments])
+        cohorts = split_into_cohorts(runs, options.x, options.at)
+        experiments = [one.values for cohort in cohorts for one in cohort.experiments]
+        differing, labels = varied_keys(experiments), Labels(experiments)
         apart = []
         for cohort in cohorts:
             is_most_runs = cohort is cohorts[0] and 2 * len(cohort.histories) > len(runs)
             if len(cohort.experiments) > 1 or len(cohorts) == 1 or is_most_runs:
-                comparisons.append(Comparison([cohort], differing, is_ranked=True))
+                comparisons.append(Comparison([cohort], differing, labels, options, is_ranked=True))
             else:
                 apart.append(cohort)
         if apart:
-            comparisons.append(Comparison(apart, differing, is_ranked=False))
-    if best_over:
-        _keep_best([comparison for comparison in comparisons if comparison.is_ranked], best_over)
+            comparisons.append(Comparison(apart, differing, labels, options, is_ranked=False))
+    if options.at:
+        _refuse_if_unreached(comparisons, options.at, options.x)
+    if options.best_over:
+        _keep_best([each for each in comparisons if each.is_ranked], options.best_over)
     return comparisons
+
+
+def _refuse_if_unreached(comparisons: Sequence[Comparison], at: int, unit: str | None) -> None:
+    groups = [group for comparison in comparisons for group in comparison.groups]
+    unit = unit or groups[0].unit
+    if not any(at in group.budget.values() and len(group.scores) for group in groups):
+        furthest = max(history.reach(unit) for group in groups for history in group.histories)
+        raise UsageError(
+            f"--at {at}: the longest run has {furthest:,.0f} {unit}. "
+            "Give at most that, or another unit with --x."
+        )
 
 
 def _keep_best(rankings: Sequence[Comparison], key: str) -> None:

@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from pgrun.config.schema import BUDGETS, RECENT_EPISODES
+from pgrun.analysis.report.smoothing import Window, centred_means, means_between
+from pgrun.config.schema import BUDGETS, RECENT_EPISODES, SUCCESS
 from pgrun.errors import UsageError
 from pgrun.store.run import EPISODES, UPDATES, Run
-from pgrun.store.tables import Table, read_table
+from pgrun.store.tables import INFO, Table, read_table
 from pgrun.text import shown_path
 
-RETURN = "episode/return"
+RETURN, SUCCESS_RATE = "episode/return", INFO + SUCCESS
 EPISODE_METRICS = {RETURN: "episode_return", "episode/length": "episode_length"}
 
 # Amounts of episodes, steps or updates. Of several, whichever comes first ends a run.
@@ -31,8 +32,7 @@ class Curve:
     def smoothed(self) -> np.ndarray:
         """The mean of the values logged over the latest 100 episodes."""
         first = self.episodes.searchsorted(self.episodes - RECENT_EPISODES, "right")
-        sums = np.concatenate([[0], self.values.cumsum()])
-        return (sums[1:] - sums[first]) / (np.arange(1, len(sums)) - first)
+        return means_between(self.values, first, np.arange(1, len(first) + 1))
 
 
 class History:
@@ -73,12 +73,19 @@ class History:
             self.problem = self.problem or str(error)
             return {}
 
-    def metrics(self) -> list[str]:
-        return [*EPISODE_METRICS, *(name for name in self._updates if "/" in name)]
+    def info_metrics(self) -> list[str]:
+        return [name for name in self._episodes if name.startswith(INFO)]
+
+    def update_metrics(self) -> list[str]:
+        return [name for name in self._updates if "/" in name]
 
     def curve(self, metric: str) -> Curve:
-        table = self._episodes if metric in EPISODE_METRICS else self._updates
+        is_per_episode = metric in EPISODE_METRICS or metric.startswith(INFO)
+        table = self._episodes if is_per_episode else self._updates
         values = table.get(EPISODE_METRICS.get(metric, metric))
+        if metric == SUCCESS_RATE and table:
+            # An environment may tell of success only when it succeeds, which some runs never do.
+            values = np.zeros(len(table["episode"])) if values is None else np.nan_to_num(values)
         if values is None:
             return Curve(*np.empty((3, 0)))
         logged = np.isfinite(values)
@@ -86,17 +93,37 @@ class History:
 
     def positions(self, curve: Curve, unit: str) -> np.ndarray:
         """Where each value lies. A batch's episodes share its update out evenly between them."""
-        if unit != "updates":
-            return getattr(curve, unit)
-        if size := self.run.settings.episodes_per_update:
-            return curve.episodes / size
-        ends = np.concatenate([[0], self._updates.get("episode", [])])
-        return np.interp(curve.episodes, ends, np.arange(len(ends)))
+        return self._updates_at(curve.episodes) if unit == "updates" else getattr(curve, unit)
 
-    def smoothed_at(self, curve: Curve, unit: str, points: np.ndarray) -> np.ndarray:
-        """The smoothed value last logged by each point; before the first, the first."""
-        logged = self.positions(curve, unit).searchsorted(points, "right")
-        return curve.smoothed[(logged - 1).clip(0)]
+    def _updates_at(self, episodes: np.ndarray) -> np.ndarray:
+        if size := self.run.settings.episodes_per_update:
+            return episodes / size
+        ends = np.concatenate([[0], self._updates.get("episode", [])])
+        return np.interp(episodes, ends, np.arange(len(ends)))
+
+    def _times(self, episodes: np.ndarray, window: Window) -> np.ndarray:
+        """The number of each episode, or of its update, as the window counts."""
+        times = np.ceil(self._updates_at(episodes)) if window.unit == "updates" else episodes
+        return times.astype(np.int64)
+
+    def recent_mean(
+        self, curve: Curve, window: Window, unit: str, points: np.ndarray
+    ) -> np.ndarray:
+        """Over the window that ends at each point, or at the first episode if that is later."""
+        played = self.positions(self.returns, unit).searchsorted(points, "right").clip(1)
+        starts = self._times(played, window) - window.size
+        first = self._times(curve.episodes, window).searchsorted(starts, "right")
+        return means_between(curve.values, first, curve.episodes.searchsorted(played, "right"))
+
+    def centred_mean(
+        self, curve: Curve, window: Window, unit: str, points: np.ndarray
+    ) -> np.ndarray:
+        """For drawing: around each point, with straight lines between values that lie far apart."""
+        times = self._times(curve.episodes, window)
+        positions = times if unit == window.unit else self.positions(curve, unit)
+        nearest = np.unique((positions.searchsorted(points, "right") - 1).clip(0))
+        means = centred_means(times, curve.values, window.size, times[nearest])
+        return np.interp(points, positions[nearest], means)
 
     def reach(self, unit: str) -> float:
         if not len(self.returns.values):

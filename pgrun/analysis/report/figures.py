@@ -1,31 +1,34 @@
 """Figures, drawn without pyplot: it is slow to import, and its state belongs to the caller."""
 
 import contextlib
+import dataclasses
 import io
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.lines import Line2D
 
+from pgrun.analysis.report.cohorts import experiment_values
 from pgrun.analysis.report.comparison import Comparison
 from pgrun.analysis.report.curves import RETURN, History
-from pgrun.analysis.report.rows import Panel
+from pgrun.analysis.report.labels import Labels
+from pgrun.analysis.report.options import Options
+from pgrun.analysis.report.palette import COLOURS, DASHES, Palette
+from pgrun.analysis.report.panels import Names
 from pgrun.analysis.report.seed_group import SeedGroup
-from pgrun.config.schema import RECENT_EPISODES
+from pgrun.analysis.report.smoothing import Window
+from pgrun.analysis.statistics import STATISTIC_NAMES
 from pgrun.store.results import write_result
 from pgrun.store.run import Run
 from pgrun.text import number, spelled
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
 _MOST_RAW_POINTS, _MOST_CELLS_A_SIDE = 20_000, 16
-_AXIS_LABELS = {"episodes": "Episode", "steps": "Environment steps", "updates": "Update"}
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -37,6 +40,9 @@ _STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 9,
     "text.parse_math": False,  # a $ in a user's setting is a $
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "legend.handlelength": 2.6,  # long enough to show the dashes
     "figure.constrained_layout.use": True,
 }
 
@@ -54,17 +60,46 @@ def rendered(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
-def _label(group: SeedGroup) -> str:
-    return textwrap.fill(group.label, 44, max_lines=4, placeholder=" …")
+@dataclasses.dataclass(frozen=True)
+class Look:
+    """What the figures of one report have in common."""
+
+    options: Options
+    palettes: Mapping[str, Palette]  # by env.id
+    names: Names
+    metrics: Sequence[str]
+
+    def heading(self, task: str, description: str, width: int = 90) -> str:
+        title = self.options.title
+        lines = [task, description] if title is None else [title, f"{task}. {description}"]
+        return "\n".join(textwrap.fill(line, width) for line in lines if line)
+
+    def lines_for(self, metric: str) -> Sequence[tuple[str, float]]:
+        """A level means something for only one metric: the return, or else the first."""
+        lined = RETURN if RETURN in self.metrics else self.metrics[0]
+        return self.options.line if metric == lined else ()
 
 
-def _mark_solved(axes: Axes, marks: set[float | None]) -> None:
-    if len(marks) == 1 and (mark := marks.pop()) is not None:
-        axes.axhline(mark, color="0.4", linestyle="--", linewidth=1, label=f"Solved ({mark:g})")
+def mark_solved(axes: Axes, marks: set[float | None]) -> dict[str, Any]:
+    if len(marks) != 1 or (mark := marks.pop()) is None:
+        return {}
+    label = f"Solved ({mark:g})"
+    return {label: axes.axhline(mark, color="0.55", linestyle="--", linewidth=1, label=label)}
+
+
+def mark_lines(draw: Callable[..., Any], lines: Sequence[tuple[str, float]]) -> dict[str, Any]:
+    """The user's reference levels, by their labels. `draw` is an axhline or an axvline."""
+    return {
+        textwrap.fill(f"{name} ({level:g})" if name else f"{level:g}", 44): draw(
+            level, color="0.15", linestyle=DASHES[-1 - index % len(DASHES)], linewidth=1, zorder=30
+        )
+        for index, (name, level) in enumerate(lines)
+    }
 
 
 def draw_run(run: Run) -> None:
-    curve, settings = History(run).returns, run.settings
+    history, settings = History(run), run.settings
+    curve, values = history.returns, experiment_values(settings)
     if not len(curve.values):
         return  # the log is gone, so an earlier figure is all there is
     shown = slice(None, None, max(len(curve.values) // _MOST_RAW_POINTS, 1))
@@ -82,108 +117,48 @@ def draw_run(run: Run) -> None:
         )
         axes.plot(
             curve.episodes[shown],
-            curve.smoothed[shown],
+            history.centred_mean(curve, Window(), "episodes", curve.episodes[shown]),
             color=COLOURS[0],
             linewidth=2,
-            label=f"Mean of the last {RECENT_EPISODES}",
+            label=f"Smoothed over {Window()}",
         )
-        _mark_solved(axes, {settings.env.solved_at})
+        mark_solved(axes, {settings.env.solved_at})
         axes.set(xlabel="Episode", ylabel="Return", xlim=(0, None))
-        baseline = settings.baseline.target or settings.baseline.name
-        axes.set_title(
-            f"REINFORCE on {settings.env.id}, seed {settings.seed}\n"
-            f"returns={settings.returns}  baseline={baseline}  gamma={settings.gamma:g}  lr={settings.lr:g}"
-        )
+        labels = Labels([values])
+        recipe = labels.pairs({key: values[key] for key in ("returns", "baseline", "gamma", "lr")})
+        task = textwrap.fill(f"REINFORCE on {labels.task(values)}, seed {settings.seed}", 72)
+        axes.set_title(f"{task}\n{recipe}")
         figure.legend(loc="outside lower center", ncols=3, markerscale=3)
         write_result(run.path / "returns.png", rendered(figure, "png"))
 
 
-def curves_figure(panels: Sequence[Panel], metric: str) -> Figure:
-    """A panel for each comparison, from its bands by rank. Only the leaders get colours and labels."""
-    figure = Figure((10, 4.8 * len(panels)))
-    for axes, (comparison, bands) in zip(
-        figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True
-    ):
-        rest = f"{sum(rank >= len(COLOURS) for rank in bands)} other settings"
-        for rank, band in bands.items():
-            if rank < len(COLOURS):
-                is_numbered = comparison.is_ranked and len(bands) > 1
-                label = f"{rank + 1}. " * is_numbered + _label(comparison.groups[rank])
-                axes.plot(
-                    band.points, band.middle, color=COLOURS[rank], label=label, zorder=20 - rank
-                )
-                axes.fill_between(
-                    band.points,
-                    band.low,
-                    band.high,
-                    color=COLOURS[rank],
-                    alpha=0.15,
-                    linewidth=0,
-                    zorder=3,
-                )
-            else:
-                axes.plot(
-                    band.points, band.middle, color="0.75", linewidth=0.7, label=rest, zorder=2
-                )
-                rest = "_already listed"
-        histories = [history for group in comparison.groups for history in group.scored]
-        furthest = max((band.points[-1] for band in bands.values()), default=0)
-        budget = (comparison.budget or {}).get(comparison.axis, furthest)
-        if furthest > 1.05 * budget:
-            axes.axvline(budget, color="0.4", linestyle=":", linewidth=1, label="Scored here")
-        if metric == RETURN:
-            _mark_solved(axes, {history.run.settings.env.solved_at for history in histories})
-        counts = sorted({len(comparison.groups[rank].scored) for rank in bands}) or [0]
-        seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-        has_bands = any(np.isfinite(band.low).any() for band in bands.values())
-        axes.set_title(
-            f"{textwrap.fill(comparison.title, 70)}: interquartile mean of {seeds} seed{'s' * (seeds != '1')}"
-            + (", with 95% bootstrap band" if has_bands else " (too few for a band)")
-        )
-        name = "Return" if metric == RETURN else metric
-        axes.set(xlabel=_AXIS_LABELS[comparison.axis], xlim=(0, None))
-        axes.set_ylabel(f"{name} (mean over the last {RECENT_EPISODES} episodes)")
-        if furthest >= 100_000:
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-        if bands:
-            axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
-    return figure
-
-
-def ranking_figure(comparison: Comparison) -> Figure:
+def ranking_figure(comparison: Comparison, look: Look) -> Figure:
     groups = [group for group in comparison.groups if len(group.scores)][:100]
-    labels = [textwrap.shorten(group.label, 80, placeholder=" …") for group in groups]
-    figure = Figure((10, 1.3 + 0.24 * len(groups)))
+    labels = [textwrap.fill(label, 70) for label in look.names.of_rows(groups, comparison)]
+    row_height = 0.1 + 0.14 * max((len(label.splitlines()) for label in labels), default=1)
+    figure = Figure((10, 1.8 + row_height * len(groups)))
     axes, rows = figure.subplots(), np.arange(len(groups))
+    colours = [look.palettes[comparison.env_id].colour(group.all_values) for group in groups]
     scores = [group.scores for group in groups]
     seed_rows = rows.repeat([len(values) for values in scores])
-    axes.plot(np.concatenate([[], *scores]), seed_rows, "|", color="0.6", label="One seed")
-    axes.hlines(
-        rows,
-        [s.low for s in groups],
-        [s.high for s in groups],
-        color=COLOURS[0],
-        linewidth=2,
-        zorder=3,
-    )
-    axes.plot(
-        [s.score for s in groups],
-        rows,
-        "o",
-        color=COLOURS[0],
-        label="Interquartile mean, with 95% interval",
-    )
+    (seeds,) = axes.plot(np.concatenate([[], *scores]), seed_rows, "|", color="0.6")
+    lows, highs = [g.low for g in groups], [g.high for g in groups]
+    axes.hlines(rows, lows, highs, colors=colours or None, linewidth=2, zorder=3)
+    axes.scatter([group.score for group in groups], rows, color=colours or None, zorder=4)
     axes.set_yticks(rows, labels, fontsize=8)
-    axes.set(
-        ylim=(len(groups) - 0.4, -0.6),
-        xlabel=f"Return at {comparison.scored_at}",
-    )
-    figure.legend(loc="outside upper right", ncols=2)
+    axes.set(ylim=(len(groups) - 0.4, -0.6), xlabel=f"Return at {comparison.scored_at}")
+    heading = look.heading(comparison.title, f"Each seed scores {comparison.measure}")
+    figure.suptitle(heading, x=0.01, ha="left", fontsize=11)
+
+    statistic = STATISTIC_NAMES[comparison.statistic].capitalize()
+    statistic += ", with 95% interval" * bool(np.isfinite(lows).any())
+    legend = {"One seed": seeds, statistic: Line2D([], [], color="0.3", marker="o")}
+    legend |= mark_lines(axes.axvline, look.lines_for(RETURN))
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4)
     return figure
 
 
-def heat_map(comparison: Comparison) -> Figure | None:
+def heat_map(comparison: Comparison, look: Look) -> Figure | None:
     """Over the two varied numbers with the most values. Each cell is the best setting in it."""
     groups = [group for group in comparison.all_groups if len(group.scores)]
     levels = {
@@ -203,8 +178,9 @@ def heat_map(comparison: Comparison) -> Figure | None:
     else:
         image = _cells(axes, groups, {key: levels[key] for key in keys})
     others = [key for key in comparison.varied if key not in keys]
-    title = f"Return at {comparison.scored_at}, interquartile mean"
-    axes.set_title(textwrap.fill(title + f", at the best {', '.join(others)}" * bool(others), 70))
+    measure = f"Return at {comparison.scored_at}, {STATISTIC_NAMES[comparison.statistic]}"
+    measure += f", at the best {', '.join(others)}" * bool(others)
+    axes.set_title(look.heading(comparison.title, measure, width=70))
     axes.set(xlabel=keys[0], ylabel=keys[1])
     figure.colorbar(image)
     return figure
