@@ -55,7 +55,10 @@ def fitted_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     blocks = [[0]]
     for index in range(1, len(widths)):
-        if sum(widths[column] + 2 for column in blocks[-1]) + widths[index] > TERMINAL_WIDTH:
+        # The numbers start a block of their own unless they all fit, so that they stay together.
+        coming = widths[index:] if index == text_columns > 1 else [widths[index]]
+        line = [widths[column] for column in blocks[-1]] + coming
+        if sum(line) + 2 * (len(line) - 1) > TERMINAL_WIDTH:
             blocks.append([0])
         blocks[-1].append(index)
     return "\n\n".join(

@@ -150,8 +150,18 @@ def test_tables_fit_a_terminal_and_have_no_empty_column():
             add_info(run, f"{'unmet_demand_' * 5}{name}", [name] * 4)
     text = closing_table()[1]
     assert max(map(len, text.splitlines())) <= 100
-    assert "Bonus(scale=1)  " in text and " 1.csv " in text and "demand_5" in text
+    assert " Bonus(scale=1)" in text and " 1.csv " in text and "demand_5" in text
     assert not any(name in text for name in ("failed", "interval", "steps to", "P(best"))
+
+
+def test_the_settings_of_the_only_critic_take_no_column():
+    write_run("runs/a", "baseline=none", 0, [1] * 4)
+    write_run("runs/b", "baseline=value critic.lr=0.5", 0, [2] * 4)
+    rows, text = closing_table()
+    assert "critic.lr" not in text and column(rows, "critic.lr")[0] == 0.5
+    assert "<li>critic.lr=0.5</li>" in report("runs")._repr_html_()
+    write_run("runs/c", "baseline=value critic.lr=0.25", 0, [3] * 4)
+    assert "critic.lr=0.25" in closing_table()[1]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +180,7 @@ def test_short_labels_stay_distinct(values):
 
 def test_the_page_shows_the_commands_and_shared_settings(command):
     write_grid()
-    record_command(Path("runs"), ["-m", "lr=0.001,0.2"])
+    record_command(Path("runs"), ["-m", "lr=0.001,0.2", "output_dir=runs"])
     assert command("report runs --where gamma=0.9 --title", "<b>A title")[0] == 0
     page = Path("runs/report/report.html").read_text()
     assert "pgrun -m lr=0.001,0.2\npgrun report runs --where gamma=0.9 --title" in page

@@ -126,7 +126,8 @@ def _read_plan(path: Path) -> list[Run]:
 
 
 def record_command(root: Path, arguments: Sequence[str]) -> None:
-    """For a report's page, which shows it."""
+    """For a report's page. Without output_dir, which would refuse the command a second time."""
+    arguments = [argument for argument in arguments if not argument.startswith("output_dir=")]
     write_whole(root / _COMMAND, os.fsencode(shlex.join(["pgrun", *arguments])))
 
 

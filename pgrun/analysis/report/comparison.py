@@ -12,6 +12,7 @@ from pgrun.analysis.report.budgets import main_unit, spelled_budget
 from pgrun.analysis.report.cohorts import (
     TASK_KEYS,
     Cohort,
+    Experiment,
     in_any_order,
     split_into_cohorts,
     varied_keys,
@@ -52,6 +53,9 @@ class Comparison:
         self.varied = varied_keys([experiment.values for experiment in experiments])
         if not (is_ranked or self.varied):  # a single row, described by what sets it apart
             self.varied = [key for key in differing if first.get(key) is not None]
+        # The critic's settings tell rows apart only if the rows that have a critic differ in them.
+        self.all_varied = self.varied
+        self.varied = [key for key in self.varied if not _follows_baseline(key, experiments)]
         self.shared = {
             key: value
             for key, value in first.items()
@@ -216,6 +220,13 @@ class Comparison:
             f"Best{among}: {self.label(best)}. "
             f"It is ahead of the runner-up in {chance:.0%} of bootstrap draws, {reading}."
         )
+
+
+def _follows_baseline(key: str, experiments: Sequence[Experiment]) -> bool:
+    if not key.startswith("critic."):
+        return False
+    pairs = {(one.values["baseline"], repr(one.values[key])) for one in experiments}
+    return len(pairs) == len(dict(pairs)) > 1
 
 
 def compare(histories: Sequence[History], options: Options) -> list[Comparison]:

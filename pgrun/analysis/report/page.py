@@ -69,10 +69,13 @@ def _shared_settings(comparison: Comparison) -> list[str]:
     """Those that have a value and an effect."""
     runs = [group.histories[0].run.settings for group in comparison.all_groups]
     unused = {"natural", "clipped"} - {settings.update for settings in runs}
-    unused |= set() if any(settings.has_critic for settings in runs) else {"critic"}
+    critics = [g.all_values for g in comparison.all_groups if g.all_values["baseline"] == "value"]
+    unused |= set() if critics else {"critic"}
+    unlisted = set(comparison.all_varied) - set(comparison.varied)
+    shared = comparison.shared | {key: values[key] for values in critics for key in unlisted}
     return [
         f"{key}={in_full(value)}"
-        for key, value in sorted(comparison.shared.items())
+        for key, value in sorted(shared.items())
         if value not in (None, []) and key.partition(".")[0] not in unused
     ]
 

@@ -122,7 +122,7 @@ def terminal_text(comparison: Comparison) -> str:
 
 def result_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     """A mapping for each row of each table, all with the same keys."""
-    keys = list(dict.fromkeys(key for c in comparisons for key in (*c.context, *c.varied)))
+    keys = list(dict.fromkeys(key for c in comparisons for key in (*c.context, *c.all_varied)))
     metrics = list(dict.fromkeys(metric for c in comparisons for metric in c.info_metrics))
     return [
         {
