@@ -187,6 +187,15 @@ def test_the_page_shows_the_commands_and_shared_settings(command):
     assert "<li>gamma=0.9</li>" in page and "<li>lr=" not in page and "<b>" not in page
 
 
+def test_training_records_its_command_without_secrets(train):
+    Path("mine").mkdir()
+    train(
+        "-m --config-dir mine lr=0.1,0.2 updates=1 cores=1 +hydra.job.env_set.KEY=secret output_dir=runs"
+    )
+    expected = "pgrun -m --config-dir mine plot=false lr=0.1,0.2 updates=1 cores=1"
+    assert Path("runs/.pgrun-command").read_text() == expected
+
+
 def test_a_report_from_python_leaves_matplotlib_and_the_disk_alone(train):
     runs = train("num_seeds=2 episodes=16 output_dir=runs")
     before = dict.copy(mpl.rcParams), sorted(Path().rglob("*"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -55,7 +56,8 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         key, equals, value = argument.partition("=")
         is_path = equals and key in ("output_dir", "hydra.run.dir", "hydra.sweep.dir")
-        is_path = is_path or (key == "init.from" and "," not in value)  # which may be swept
+        if key == "init.from":  # a comma may make a sweep, or be in the name of a sweep's folder
+            is_path = "," not in value or os.path.isdir(typed_path(value))
         if is_path and value != "null" and not value.startswith(("'", '"')):
             value = QuotedString(value, Quote.single).with_quotes()
         quoted.append(key + equals + value)

@@ -20,6 +20,20 @@ from pgrun.text import shown_path, typed_path
 _DEFAULT = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 
+def _arguments_of(config: DictConfig, is_sweep: bool) -> list[str]:
+    """Without Hydra's own values, which may be secrets, as in hydra.job.env_set."""
+    hydra, arguments = config.hydra, ["-m"] * is_sweep
+    for source in hydra.runtime.config_sources:
+        arguments += ["--config-dir", shown_path(Path(source.path))] * (source.provider == "user")
+    arguments += ["--config-name", hydra.job.config_name] * (hydra.job.config_name != "config")
+    choices = [
+        a
+        for a in unresolved(hydra.overrides, "hydra")
+        if re.match(r"\+*hydra(/|\.sweeper\.params)", a)
+    ]
+    return arguments + choices + unresolved(hydra.overrides, "task")
+
+
 class Destination(contextlib.ExitStack):
     """Holds the directory's lock for the length of the block."""
 
@@ -37,6 +51,7 @@ class Destination(contextlib.ExitStack):
                     f"A sweep has one directory, which cannot depend on {name}. "
                     "Give one output_dir, and pgrun names a folder in it for each job."
                 )
+        self._arguments = _arguments_of(config, is_sweep)
         self._is_default = written == _DEFAULT
         self.root = typed_path(str(chosen)).resolve()
         self._requeued = self._is_used = False
@@ -78,6 +93,7 @@ class Destination(contextlib.ExitStack):
         """Give the runs their directories. A job that Slurm has requeued finds them there."""
         if not self._requeued:
             directory.lay_out(self.root, runs)
+            directory.record_command(self.root, self._arguments)
             self._is_used = True
             return
         for run in runs:
