@@ -53,6 +53,8 @@ class ActionAdapter:
         return lambda flat: np.rint(flat[start:stop]).astype(dtype).reshape(shape)
 
     def flatten(self, action: Any) -> np.ndarray:
+        if self._space.shape is not None:  # it has no parts
+            return np.array(action, np.float64).ravel()
         pairs = sorted(
             _paired(self._space, action), key=lambda pair: isinstance(pair[0], spaces.Box)
         )

@@ -37,6 +37,9 @@ class Played(NamedTuple):
 
 
 class GymPlayer(abc.ABC):
+    # Whether episodes that are played together need the global generators kept apart, which is slow.
+    separates_generators = False
+
     def __init__(self, policy: Policy, env: EnvFacts, sampler: Sampler) -> None:
         self.policy, self.env, self.sampler = policy, env, sampler
 
@@ -117,7 +120,7 @@ class LockstepPlayer(GymPlayer):
                 writer.play(instances(slot), _episode_keys(request, run, chosen[slot]))
                 for slot, writer in enumerate(writers)
             ]
-            if len(episodes) > 1 and not self.env.is_gymnasiums:
+            if len(episodes) > 1 and self.separates_generators:
                 episodes = [*map(with_own_generators, episodes)]
             self._play_together(act, [*zip(writers, episodes, strict=True)])
             for index, writer in zip(chosen, writers, strict=True):

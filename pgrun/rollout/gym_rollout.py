@@ -75,17 +75,26 @@ class GymRollout(Rollout):
         seed, policy = self._runs[0].seed, self._policy_of(0, self.policy.state())
         alone = self._play_apart(Request.for_one_run(REPLAY, seed, 1, 1), 0, policy)
         pair = Request.for_one_run(REPLAY, seed, 0, 2)
-        for width in sorted({1, self._player.width(pair, 0, 0)}):
+
+        def difference(width: int) -> str | None:
             both = self._play_apart(pair, 0, policy, width)
             for name in ("observations", "rewards"):
-                if not np.array_equal(
-                    getattr(both, name)[both.lengths[0] :], getattr(alone, name), True
-                ):
-                    beside = ", while another instance was in use," * (width > 1)
-                    raise UsageError(
-                        f"env.stateless=true, but an episode that was played again with the same "
-                        f"seed{beside} had other {name}. Remove that setting."
+                second = getattr(both, name)[both.lengths[0] :]
+                if not np.array_equal(second, getattr(alone, name), equal_nan=True):
+                    return (
+                        f"{', while another instance was in use,' * (width > 1)} had other {name}"
                     )
+            return None
+
+        problem = difference(1)
+        if not problem and self._player.width(pair, 0, 0) > 1 and difference(2):
+            self._player.separates_generators = True
+            problem = difference(2)
+        if problem:
+            raise UsageError(
+                "env.stateless=true, but an episode that was played again with the same "
+                f"seed{problem}. Remove that setting."
+            )
 
     def accept_batch(self) -> None:
         if not self.env.is_stateless:

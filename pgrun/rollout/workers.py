@@ -116,7 +116,12 @@ class Workers:
     def _start(self, count: int) -> list[Child]:
         while len(self._children) < count:
             self._progress = self._progress or self._cores.context.Value(_Progress)
-            arguments = self._runs, self._player.sampler, self._progress
+            arguments = (
+                self._runs,
+                self._player.sampler,
+                self._player.separates_generators,
+                self._progress,
+            )
             self._children.append(Child(self._cores, _serve, *arguments))
         return self._children[:count]
 
@@ -137,7 +142,13 @@ def _reply(child: Child) -> Played | None:
     return reply
 
 
-def _serve(pipe: Connection, runs: list[Settings], sampler: Sampler, progress: Any) -> None:
+def _serve(
+    pipe: Connection,
+    runs: list[Settings],
+    sampler: Sampler,
+    separates_generators: bool,
+    progress: Any,
+) -> None:
     env = inspect_env(runs[0].env)
     with (
         repeatable_numerics(runs[0].uses_torch),
@@ -145,6 +156,7 @@ def _serve(pipe: Connection, runs: list[Settings], sampler: Sampler, progress: A
         contextlib.ExitStack() as stack,
     ):
         player = make_player(runs[0], env, sampler)
+        player.separates_generators = separates_generators
         instance_of = functools.cache(
             lambda run, _: stack.enter_context(contextlib.closing(Instance(runs[run], env)))
         )

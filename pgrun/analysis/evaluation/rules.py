@@ -19,7 +19,7 @@ from pgrun.envs.observations import as_number
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import TESTING, derived_seed
 from pgrun.rollout.base import endless_episode
-from pgrun.system.generators import seed_globals, with_own_generators
+from pgrun.system.generators import drew_since_seeding, seed_globals, with_own_generators
 from pgrun.system.numerics import repeatable_numerics
 
 
@@ -49,8 +49,8 @@ def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcome
     ):
         player = _RulePlayer(rule, env, instance)
         for number in range(episodes):
-            keys = [derived_seed(settings.seed, TESTING + part, number) for part in (0, 1)]
-            results.append(player.play(*keys))
+            env_key, action_key = (derived_seed(settings.seed, TESTING + n, number) for n in (0, 1))
+            results.append(player.play(env_key, action_key, is_first=not number))
     table = np.array(results)
     if not np.isfinite(table[:, 0]).all():
         raise UsageError(f"Under {rule.name}, an episode's return was not a finite number.")
@@ -65,18 +65,22 @@ class _RulePlayer:
             copy.deepcopy(env.action_space),
         )
         self._first_logits = env.actions.options.cumsum() - env.actions.options
+        self._draws = False  # the rule, from the global generators
 
-    def play(self, env_key: int, action_key: int) -> list[float]:
+    def play(self, env_key: int, action_key: int, is_first: bool) -> list[float]:
         """The episode's return, then its logged values."""
         self._space.seed(action_key >> 33)
-        turns = self._turns(env_key)
-        # A rule that draws random numbers must not change those that the environment gets.
-        if self._rule.function and not self._env.is_gymnasiums:
+        # A rule's random draws must not change the environment's. Keeping them apart is slow, so
+        # that stops if the rule draws nothing in the first episode.
+        turns, is_guarded = self._turns(env_key), self._rule.function and (is_first or self._draws)
+        if is_guarded:
             turns = with_own_generators(turns)
         for t, (observation, allowed) in enumerate(turns):
-            if self._rule.function and not (t and self._env.is_gymnasiums):
-                seed_globals(derived_seed(action_key, TESTING, t))
+            if is_guarded:
+                seed_globals(key := derived_seed(action_key, TESTING, t))
             self._action = self._choose(observation, allowed)
+            if is_guarded and not self._draws:
+                self._draws = drew_since_seeding(key)
         return self._result
 
     def _turns(self, key: int) -> Iterator[tuple[Any, np.ndarray | None]]:
@@ -109,7 +113,7 @@ class _RulePlayer:
         except (TypeError, ValueError, LookupError):
             flat = np.full(len(bounds), np.nan)
         within = flat.clip(bounds["low"], bounds["high"])
-        if not np.allclose(flat, within, rtol=1e-6, atol=0) or (flat[:choices] % 1).any():
+        if not (abs(flat - within) <= 1e-6 * abs(within)).all() or (flat[:choices] % 1).any():
             problem = f"is not in {self._env.action_space}"
         elif (
             allowed is not None

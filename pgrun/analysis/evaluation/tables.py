@@ -10,7 +10,7 @@ import numpy as np
 from pgrun.analysis.evaluation.episodes import Outcomes, Spread
 from pgrun.analysis.evaluation.result import Evaluation
 from pgrun.config.schema import SUCCESS
-from pgrun.text import number, shown_path, span, table
+from pgrun.text import fitted_table, number, shown_path, span
 
 Row = dict[str, str]
 
@@ -107,4 +107,6 @@ def _against(name: str, results: Sequence[Evaluation]) -> Row:
 def _table(rows: Sequence[Row], text_columns: int) -> str:
     """A column appears only if some row has a cell in it."""
     names = [*dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)]
-    return table([names, *([row.get(name, "-") for name in names] for row in rows)], text_columns)
+    return fitted_table(
+        [names, *([row.get(name, "-") for name in names] for row in rows)], text_columns
+    )
