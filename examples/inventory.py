@@ -1,4 +1,4 @@
-"""A shop that orders stock each morning, for 60 days. docs/inventory.md works through it.
+"""A shop that orders stock each morning, for 60 days. inventory.sh works through it.
 
 pgrun env=gym env.id=inventory:Inventory-v0 env.action_mask=true
 """

@@ -1,5 +1,11 @@
+import json
+import shlex
+import string
+from pathlib import Path
+
 import pytest
 import torch
+from helpers import ROOT
 
 import pgrun
 from pgrun.store.tables import read_table
@@ -38,3 +44,40 @@ def test_a_users_baseline_and_loss_sweep_and_log(train):
         (log["train/extra_loss"] > 0).all() and (log["train/baseline_error"] > 0).all()
         for log in logs
     )
+
+
+def test_the_inventory_example_goes_the_whole_way(command):
+    """With one seed, and fewer episodes."""
+    script, names = (ROOT / "examples/inventory.sh").read_text().replace("seeds=10", "seeds=1"), {}
+    for words in (shlex.split(line, comments=True) for line in script.splitlines()):
+        if len(words) == 1:
+            names.update([words[0].split("=", 1)])
+        elif words[:1] == ["pgrun"]:
+            words = [part for word in words[1:] for part in _expanded(word, names)]
+            words = [word.removesuffix("/seed_0") for word in words]
+            more = (
+                ["--episodes", "15"]
+                if words[0] == "eval"
+                else ["plot=false"] * words[-1].startswith("output_dir")
+            )
+            status, _, errors = command("", *words, *more)
+            assert status == 0, errors
+
+    def lead(path):
+        return json.loads(Path("outputs/shop", path).read_text())["against"]["inventory:reorder"][
+            "lead"
+        ]
+
+    assert lead("first/eval.json") < 0 < lead("busy/eval.json")
+    assert lead("tuned/gamma_0.99,lr_0.01/seed_0/eval_demand_9.json") < lead("busy/eval.json")
+    policy, anything = (
+        torch.export.load("outputs/shop/policy.pt2").module(),
+        torch.ones(2, 7, dtype=bool),
+    )
+    empty, full = policy(torch.tensor([[0.0, 30], [38, 30]]), anything).tolist()
+    assert empty > full
+
+
+def _expanded(word, names):
+    expanded = string.Template(word).substitute(names)
+    return expanded.split() if word.startswith("$") else [expanded]
