@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from pgrun.policy.layers import ACTIVATIONS, dense_layers
@@ -13,6 +14,7 @@ _FOR_SCREENS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
 _FOR_BOARDS = [(16, 3, 1)]
 _HALVING = (64, 3, 2)
 _SMALLEST_SCREEN, _MOST_PLACES = 36, 128
+_NARROW = 64  # the width that ordinary learning rates suit
 
 
 def image_axes(shape: tuple[int, ...]) -> list[int]:
@@ -48,13 +50,19 @@ class Conv(nn.Module):
         self.image_shape = height, width, math.prod(rest)
         layers = list(_convolutions(*self.image_shape))
         dense = dense_layers([layers[-1][1], *hidden], activation)
-        # The first dense layer has thousands of inputs. Unless its sums are normalised, one step of
-        # Adam at an ordinary rate can switch all its units off.
+        # Adam moves every weight by about the same amount, so a layer with thousands of inputs would
+        # change far faster than a narrow one. Larger weights slow it down, and the normalisation
+        # after it takes their size out again. The head's inputs shrink for the same reason.
         dense.insert(1, nn.LayerNorm(hidden[0]))
+        with torch.no_grad():
+            for parameter in dense[0].parameters():
+                parameter.mul_(max(layers[-1][1] / _NARROW, 1) ** 0.5)
+        self.head_gain = min(_NARROW / hidden[-1], 1)
         self.convolutions = nn.Sequential(
             *(part for layer, _ in layers for part in (layer, ACTIVATIONS[activation]()))
         )
         self.dense, self.head = nn.Sequential(*dense), nn.Linear(hidden[-1], num_outputs)
+        self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
         # In memory the channels stay last, which is the order that torch convolves fastest.
@@ -63,7 +71,7 @@ class Conv(nn.Module):
             (images if self.scale == 1 else images * self.scale).permute(0, 3, 1, 2)
         )
         features = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
-        return self.head(features), features
+        return self.head(features * self.head_gain), features
 
 
 def _convolutions(height: int, width: int, channels: int) -> Iterator[tuple[nn.Conv2d, int]]:

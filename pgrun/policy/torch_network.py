@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pgrun.kernels.each import Layout, add_rows
 from pgrun.policy.network import Act, Network
+from pgrun.state import State
 
 
 class TorchNetwork(Network):
@@ -20,6 +21,13 @@ class TorchNetwork(Network):
         super().__init__(initial, np.arange(size), outputs, constants)
         self._tensors, self._device = tensors, tensors[0].device
         self._trained, self._constant = slice(size - constants), slice(size - constants, size)
+
+    def state(self) -> State:
+        """`columns` are all in order here, and a slice is far quicker."""
+        return {"network/parameters": self.parameters[:, : len(self.columns)].copy()}
+
+    def load_state(self, state: State) -> None:
+        self.parameters[:, : len(self.columns)] = state["network/parameters"]
 
     @abc.abstractmethod
     def compute(self, inputs: Tensor, layout: Layout) -> Tensor:

@@ -4,7 +4,6 @@ An environment may hold state, such as its place in a data set. Unless it is kno
 one instance plays a run's training episodes in order, and any others get an instance of their own.
 """
 
-import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -13,13 +12,13 @@ import numpy as np
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.instance import Instance
-from pgrun.errors import UsageError
-from pgrun.kernels.randomness import EVALUATION, REPLAY
+from pgrun.kernels.randomness import EVALUATION
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout
 from pgrun.rollout.batch import Batch, join
 from pgrun.rollout.gym_player import make_player
-from pgrun.rollout.workers import Workers, episode_queue, in_order
+from pgrun.rollout.replay import check_replay, play_apart
+from pgrun.rollout.workers import Workers
 from pgrun.state import State
 from pgrun.system.processes import Cores
 
@@ -37,7 +36,7 @@ class GymRollout(Rollout):
         self._instances: dict[tuple[int, int], Instance] = {}
         self._saved: np.ndarray | None = None  # a stateful environment's run trains alone
         if runs[0].env.stateless and not env.is_gymnasiums:
-            self._check_replay()
+            check_replay(self._player, runs[0], self._policy_of(0, policy.state()))
 
     def _instance(self, run: int, slot: int = 0) -> Instance:
         if (run, slot) not in self._instances:
@@ -59,42 +58,8 @@ class GymRollout(Rollout):
             counts[run] = len(parts[-1].lengths)
         return join(parts, counts)
 
-    def _play_apart(self, request: Request, run: int, policy: State, width: int = 1) -> Batch:
-        with contextlib.ExitStack() as stack:
-            instances = [
-                stack.enter_context(
-                    contextlib.closing(Instance(self._runs[run], self.env, self._saved))
-                )
-                for _ in range(width)
-            ]
-            queue = episode_queue(request, run, lambda _: width)
-            return in_order(self._player.play(instances.__getitem__, request, run, policy, queue))
-
-    def _check_replay(self) -> None:
-        """An episode must be the same after another one, or beside it, as it is on its own."""
-        seed, policy = self._runs[0].seed, self._policy_of(0, self.policy.state())
-        alone = self._play_apart(Request.for_one_run(REPLAY, seed, 1, 1), 0, policy)
-        pair = Request.for_one_run(REPLAY, seed, 0, 2)
-
-        def difference(width: int) -> str | None:
-            both = self._play_apart(pair, 0, policy, width)
-            for name in ("observations", "rewards"):
-                second = getattr(both, name)[both.lengths[0] :]
-                if not np.array_equal(second, getattr(alone, name), equal_nan=True):
-                    return (
-                        f"{', while another instance was in use,' * (width > 1)} had other {name}"
-                    )
-            return None
-
-        problem = difference(1)
-        if not problem and self._player.width(pair, 0, 0) > 1 and difference(2):
-            self._player.separates_generators = True
-            problem = difference(2)
-        if problem:
-            raise UsageError(
-                "env.stateless=true, but an episode that was played again with the same "
-                f"seed{problem}. Remove that setting."
-            )
+    def _play_apart(self, request: Request, run: int, policy: State) -> Batch:
+        return play_apart(self._player, self._runs[run], request, run, policy, self._saved)
 
     def accept_batch(self) -> None:
         if not self.env.is_stateless:
