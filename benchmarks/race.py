@@ -22,8 +22,8 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "hopper": Race("experiment=natural env=hopper", "trpo Hopper-v5", 2000),
-    "walker2d": Race("experiment=natural env=walker2d", "trpo Walker2d-v5", 3000),
+    "hopper": Race("experiment=natural env=hopper critic.bootstrap=true", "trpo Hopper-v5", 2000),
+    "walker2d": Race("experiment=natural env=walker2d critic.bootstrap=true", "trpo Walker2d-v5", 3000),
     "halfcheetah": Race(
         "experiment=clipped env=halfcheetah gamma=0.98 critic.bootstrap=true net.activation=relu",
         "trpo HalfCheetah-v5", 3000,

@@ -55,6 +55,7 @@ clipped:
   epochs: 10
   minibatches: 16
   epsilon: 0.2
+  max_kl: null
 episodes_per_update: null
 steps_per_update: null
 # A recipe's `batch` and `budget` apply only if none of their keys is set at the top level.

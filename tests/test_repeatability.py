@@ -52,7 +52,7 @@ def test_every_baseline_where_runs_stop_at_different_times(train, baseline):
         ("experiment=textbook update=per_step episodes=6 baseline=value", "critic.lr=0.001,0.01"),
         ("experiment=natural env=pendulum steps_per_update=600 steps=3000", "gamma=0.9,1"),
         (
-            "experiment=clipped steps_per_update=100 updates=4 entropy_bonus=0.01 critic.minibatches=128 critic.gradient_steps=130",
+            "experiment=clipped steps_per_update=100 updates=4 entropy_bonus=0.01 clipped.max_kl=0.01 critic.minibatches=128 critic.gradient_steps=130",
             "lr=0.001,0.01",
         ),
         ("experiment=plain shared_start=true group_size=2 baseline=mean", "episodes=24,40"),

@@ -165,6 +165,15 @@ def test_one_clipped_pass_is_the_batch_update(train, more):
     assert np.linalg.norm(parameters_of(many) - parameters_of(plain)) < 0.05 * np.linalg.norm(moved)
 
 
+def test_clipped_passes_end_at_the_kl_limit(train):
+    line = "experiment=plain update=clipped lr=0.001 updates=3 clipped.minibatches=2 clipped.epochs=60 clipped.epsilon=9"
+    free, held = (
+        train(f"{line} clipped.max_kl={limit}")[0].update_log["train/kl"]
+        for limit in ("null", 0.01)
+    )
+    assert free[0] > 0.1 and 0.01 < held.min() <= held.max() < 0.02
+
+
 def test_the_critics_steps_take_the_minibatches_in_turn():
     """A critic that is only a bias, at a rate of 1, jumps to the mean of the returns that it is shown."""
     line = "experiment=corridor_baseline update=batch critic.lr=1 critic.minibatches=3"

@@ -5,9 +5,7 @@ defaults:
   - _self_
 
 update: clipped
-lr: 3.0e-4
+clipped:
+  max_kl: 0.05
+lr: 1.0e-3
 gamma: 0.99
-critic:
-  gae_lambda: 0.95
-batch:
-  steps_per_update: 2000

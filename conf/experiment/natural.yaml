@@ -5,15 +5,18 @@ defaults:
   - _self_
 
 update: natural
+natural:
+  max_kl: 0.01
 gamma: 0.995
 critic:
-  lr: 3.0e-3
+  lr: 1.0e-3
   hidden: [64, 64]
-  gradient_steps: 24
-  gae_lambda: 0.97
+  gradient_steps: 128
+  minibatches: 16
+  gae_lambda: 0.95
 batch:
   episodes_per_update: null
-  steps_per_update: 4000
+  steps_per_update: 2000
 budget:
   steps: 1000000
   updates: null

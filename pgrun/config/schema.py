@@ -101,6 +101,7 @@ class ClippedSettings(_Section, frozen=True, kw_only=True):
     epochs: Count = 10
     minibatches: Count = 16
     epsilon: Rate = 0.2
+    max_kl: Rate | None = None
 
 
 class InitSettings(_Section, frozen=True, kw_only=True):

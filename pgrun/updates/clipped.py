@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
@@ -52,38 +53,42 @@ class Rule(batch.Rule):
         super().__init__(runs, optimiser)
         self._seeds = np.array([run.seed for run in runs])
         self._epsilon = np.array([run.clipped.epsilon for run in runs])
+        self._max_kl = runs[0].clipped.max_kl
 
     def update(
         self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
     ) -> dict[str, np.ndarray]:
         epochs, minibatches = self.runs[0].clipped.epochs, self.runs[0].clipped.minibatches
         layout, terms, before = objective.layout, objective.terms, objective.outputs()
-        clipped = np.zeros((len(rates), 1))
+        clipped = np.zeros(len(rates))
         items, copies = layout, np.ones(1, np.int64)
         if objective.network.has_memory:  # a step needs its whole past, so deal whole episodes
             items, copies = Layout.of_runs(layout.counts), layout.lengths
             minibatches = min(minibatches, len(layout.lengths))
         places, rng = np.zeros(items.lengths.sum(), np.int64), np.zeros(1, np.uint64)
-        for epoch in range(epochs):
-            dealt = _deal(
-                items, self._seeds, updates * epochs + epoch, minibatches, rng, places
-            ).repeat(copies)
-            for minibatch in range(min(minibatches, layout.steps.max())):
-                part = objective.minibatch(is_chosen := dealt == minibatch)
-                # As a share of N episodes, each minibatch's gradient estimates the whole batch's.
-                part.terms = part.terms._replace(num_episodes=terms.num_episodes / minibatches)
-                part.slopes(outputs := part.outputs())  # for the log-probabilities
-                old = terms.log_probs[is_chosen]
-                clip_weights(
-                    part.layout,
-                    part.terms.weights,
-                    part.terms.log_probs,
-                    old,
-                    self._epsilon,
-                    clipped,
+        going, seen = layout.counts > 0, np.zeros(len(rates))
+        for epoch, minibatch in product(range(epochs), range(min(minibatches, layout.steps.max()))):
+            if not minibatch:
+                number = updates * epochs + epoch
+                dealt = _deal(items, self._seeds, number, minibatches, rng, places).repeat(copies)
+            part = objective.minibatch(is_chosen := dealt == minibatch)
+            own, outputs = part.layout, part.outputs()
+            if self._max_kl is not None:  # the clip alone lets a policy drift without bound
+                going &= (
+                    mean_kl(own, terms.options, part.terms.allowed, before[is_chosen], outputs)
+                    <= self._max_kl
                 )
-                self.optimiser.ascend(part.gradient(outputs), part.layout, rates)
+                if not going.any():
+                    break
+            # As a share of N episodes, each minibatch's gradient estimates the whole batch's.
+            part.terms = part.terms._replace(num_episodes=terms.num_episodes / minibatches)
+            part.slopes(outputs)  # for the log-probabilities
+            old, count = terms.log_probs[is_chosen], np.zeros((len(rates), 1))
+            clip_weights(own, part.terms.weights, part.terms.log_probs, old, self._epsilon, count)
+            steps = own.steps * going
+            clipped, seen = clipped + count[:, 0] * going, seen + steps
+            self.optimiser.ascend(part.gradient(outputs), Layout.of_runs(steps), rates)
         return {
             "kl": mean_kl(layout, terms.options, terms.allowed, before, objective.outputs()),
-            "clipped_share": clipped[:, 0] / (epochs * layout.steps),
+            "clipped_share": clipped / seen,
         }
