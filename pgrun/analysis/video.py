@@ -17,8 +17,8 @@ from pgrun.errors import UsageError, missing_extra
 from pgrun.kernels.randomness import TESTING
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
+from pgrun.rollout.episode_queue import EpisodeQueue
 from pgrun.rollout.gym_player import make_player
-from pgrun.rollout.workers import episode_queue
 from pgrun.store.files import writing
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.text import shown_path
@@ -71,7 +71,7 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         stack.callback(instance.close)
         instance.env = Filmed(instance.env)
         try:
-            player.play(lambda _: instance, request, 0, policy.state(), episode_queue(request, 0))
+            player.play(lambda _: instance, request, 0, policy.state(), EpisodeQueue(request, 0))
         except gym.error.DependencyNotInstalled as error:
             raise explain_dependency(error) from None
     print(f"Recorded {shown_path(path)}")

@@ -79,7 +79,12 @@ class EpisodeWriter:
         self._act = functools.partial(self._kernel, *arguments)
 
     def play(
-        self, instance: Instance, keys: tuple[int, int], episode: int = 0, first_row: int = 0
+        self,
+        instance: Instance,
+        keys: tuple[int, int],
+        is_overtaken: Callable[[], bool] | None,
+        episode: int = 0,
+        first_row: int = 0,
     ) -> Iterator[int]:
         """Without a compiled policy, it pauses at each row for the caller to fill in the outputs."""
         if episode == len(self.log.lengths):
@@ -124,6 +129,9 @@ class EpisodeWriter:
             rewards.append(float(reward) if isinstance(reward, float) else as_number(reward))
             if terminated or truncated:
                 break
+            if is_overtaken and is_overtaken():  # it will be thrown away
+                self.log.lengths[episode] = len(rewards)
+                return
         else:
             if not limit:
                 raise endless_episode()

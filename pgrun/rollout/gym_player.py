@@ -18,12 +18,11 @@ from pgrun.policy.network import Act
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episode_keys
 from pgrun.rollout.batch import Batch, empty_batch
+from pgrun.rollout.episode_queue import EpisodeQueue
 from pgrun.rollout.gym_episode import EpisodeWriter
 from pgrun.state import State
 from pgrun.system.generators import with_own_generators
 
-# Given the steps just played, the indices in the batch of the next episodes to play together.
-NextEpisodes = Callable[[int], range]
 # The instance for each of the episodes that are played together.
 Instances = Callable[[int], Instance]
 
@@ -49,7 +48,7 @@ class GymPlayer(abc.ABC):
 
     @abc.abstractmethod
     def play(
-        self, instances: Instances, request: Request, run: int, policy: State, queue: NextEpisodes
+        self, instances: Instances, request: Request, run: int, policy: State, queue: EpisodeQueue
     ) -> list[Played]: ...
 
 
@@ -72,13 +71,13 @@ class CompiledPlayer(GymPlayer):
         )
 
     def play(
-        self, instances: Instances, request: Request, run: int, policy: State, queue: NextEpisodes
+        self, instances: Instances, request: Request, run: int, policy: State, queue: EpisodeQueue
     ) -> list[Played]:
         self.policy.load_state(policy)
         writer, indices, steps, length = self._writer, list[int](), 0, 0
-        while chosen := queue(length):
+        while chosen := queue.take(length):
             keys = _episode_keys(request, run, chosen[0])
-            next(writer.play(instances(0), keys, len(indices), steps), None)
+            next(writer.play(instances(0), keys, queue.is_overtaken, len(indices), steps), None)
             length = int(writer.log.lengths[len(indices)])
             indices += chosen
             steps += length
@@ -108,16 +107,18 @@ class LockstepPlayer(GymPlayer):
         return min(2 ** (((episodes - 1).bit_length() + 1) // 2), _MOST_ON_A_CPU)
 
     def play(
-        self, instances: Instances, request: Request, run: int, policy: State, queue: NextEpisodes
+        self, instances: Instances, request: Request, run: int, policy: State, queue: EpisodeQueue
     ) -> list[Played]:
         self.policy.load_state(policy)
         act, played, steps = self.policy.frozen(), [], 0
         if request.purpose == REPLAY:  # which compares episodes to the bit
             act = functools.partial(self._row_by_row, act)
-        while chosen := queue(steps):
+        while chosen := queue.take(steps):
             writers, steps = [self._writer(slot) for slot in range(len(chosen))], 0
             episodes = [
-                writer.play(instances(slot), _episode_keys(request, run, chosen[slot]))
+                writer.play(
+                    instances(slot), _episode_keys(request, run, chosen[slot]), queue.is_overtaken
+                )
                 for slot, writer in enumerate(writers)
             ]
             if len(episodes) > 1 and self.separates_generators:

@@ -11,8 +11,9 @@ from pgrun.errors import UsageError
 from pgrun.kernels.randomness import REPLAY
 from pgrun.rollout.base import Request
 from pgrun.rollout.batch import Batch
+from pgrun.rollout.episode_queue import EpisodeQueue
 from pgrun.rollout.gym_player import GymPlayer, LockstepPlayer
-from pgrun.rollout.workers import episode_queue, in_order
+from pgrun.rollout.workers import in_order
 from pgrun.state import State
 
 _STEPS_SIDE_BY_SIDE = 200
@@ -32,7 +33,7 @@ def play_apart(
             stack.enter_context(contextlib.closing(Instance(settings, player.env, wrappers_state)))
             for _ in range(width)
         ]
-        queue = episode_queue(request, run, lambda _: width)
+        queue = EpisodeQueue(request, run, lambda _: width)
         return in_order(player.play(instances.__getitem__, request, run, policy, queue))
 
 

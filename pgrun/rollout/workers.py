@@ -1,11 +1,9 @@
 """Worker processes that share a run's episodes of a stateless Gymnasium environment."""
 
 import contextlib
-import ctypes
 import functools
 import time
 import traceback
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -18,7 +16,8 @@ from pgrun.errors import UsageError
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
 from pgrun.rollout.batch import Batch, join
-from pgrun.rollout.gym_player import GymPlayer, Instances, NextEpisodes, Played, make_player
+from pgrun.rollout.episode_queue import EpisodeQueue, Progress
+from pgrun.rollout.gym_player import GymPlayer, Instances, Played, make_player
 from pgrun.state import State
 from pgrun.system.notices import notices_to
 from pgrun.system.numerics import repeatable_numerics
@@ -26,32 +25,6 @@ from pgrun.system.processes import Child, Cores
 
 # Below this much play, handing out work costs more than it saves.
 _WORTH_SHARING_SECONDS = 0.003
-
-
-class _Progress(ctypes.Structure):
-    """Of one run's batch."""
-
-    _fields_ = (("episodes_started", ctypes.c_int64), ("steps_finished", ctypes.c_int64))
-
-
-def episode_queue(
-    request: Request, run: int, width: Callable[[int], int] = lambda _: 1, shared: Any = None
-) -> NextEpisodes:
-    """Each process takes the next unplayed episodes. Who plays them makes no difference to them."""
-    size = int(request.sizes[run])
-    progress = shared.get_obj() if shared else _Progress()
-    lock = shared.get_lock() if shared else contextlib.nullcontext()
-
-    def next_episodes(finished_steps: int) -> range:
-        with lock:
-            progress.steps_finished += finished_steps
-            first = progress.episodes_started
-            if (progress.steps_finished if request.by_steps else first) >= size:
-                return range(0)
-            progress.episodes_started = stop = min(first + width(first), size)
-            return range(first, stop)
-
-    return next_episodes
 
 
 def _play_share(
@@ -62,7 +35,7 @@ def _play_share(
     run: int,
     policy: State,
 ) -> list[Played]:
-    queue = episode_queue(request, run, functools.partial(player.width, request, run), progress)
+    queue = EpisodeQueue(request, run, functools.partial(player.width, request, run), progress)
     return player.play(instances, request, run, policy, queue)
 
 
@@ -98,7 +71,7 @@ class Workers:
         groups = -(-size // self._player.width(request, run, 0))
         children = self._start(min(self._most, groups - 1, worth))
         if children:
-            self._progress.episodes_started = self._progress.steps_finished = 0
+            self._progress.get_obj().restart()
         progress, began = self._progress if children else None, time.perf_counter()
         try:
             for child in children:
@@ -115,7 +88,7 @@ class Workers:
 
     def _start(self, count: int) -> list[Child]:
         while len(self._children) < count:
-            self._progress = self._progress or self._cores.context.Value(_Progress)
+            self._progress = self._progress or self._cores.context.Value(Progress)
             arguments = (
                 self._runs,
                 self._player.sampler,
