@@ -123,7 +123,10 @@ class ModuleNetwork(TorchNetwork):
 
     def module(self, run: int) -> nn.Module:
         copy_into(self._tensors, self.parameters[:, self._trained])
-        return copy.deepcopy(self._module).cpu()
+        plain = copy.deepcopy(self._module).cpu()
+        for parameter in plain.parameters():  # as torch.export wants them
+            parameter.data = parameter.data.contiguous()
+        return plain
 
     def _fixed(self) -> dict[str, Tensor]:
         frozen = {n: p for n, p in self._module.named_parameters() if not p.requires_grad}
