@@ -44,5 +44,9 @@ def test_its_export_acts_as_it_does(command, saved):
     assert command("export old --greedy --output p.pt2 --trust")[0] == 0
     policy = pgrun.load(saved, trust=True)
     seen = np.random.default_rng(0).normal(size=(20, *policy.observation_shape)).astype("f4")
-    exported = torch.export.load("p.pt2").module()(torch.from_numpy(seen))
-    np.testing.assert_allclose(exported, [policy.act(one, greedy=True) for one in seen], atol=1e-5)
+    memory = [torch.zeros(20, policy.memory_size)] if policy.memory_size else []
+    exported = torch.export.load("p.pt2").module()(torch.from_numpy(seen), *memory)
+    acted = [policy.act(one, greedy=True) for one in seen]
+    if memory:
+        exported, acted = exported[0], [action for action, _ in acted]
+    np.testing.assert_allclose(exported, acted, atol=1e-5)

@@ -225,7 +225,7 @@ def flip_a_bit(content):
             lambda content: content.replace(b'format":"2', b'format":"9'),
             "Upgrade pgrun",
         ),
-        ("config.yaml", lambda content: content.replace(b"format 2", b"format 9"), "Upgrade pgrun"),
+        ("config.yaml", lambda content: content.replace(b"format 3", b"format 9"), "Upgrade pgrun"),
         (
             "config.yaml",
             lambda content: content.replace(b"gamma: 0.99", b"gamma: 0.5"),

@@ -21,7 +21,7 @@ CONFIG, SUMMARY, CHECKPOINT = "config.yaml", "summary.json", "checkpoint.safeten
 EPISODES, UPDATES, EVENTS = "episodes.csv", "updates.csv", "events.out.tfevents"
 
 # The format of a run directory and its checkpoint: see docs/run-directory.md.
-FORMAT = 2
+FORMAT = 3
 _HEADER = "# pgrun run, format"
 
 
