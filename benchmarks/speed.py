@@ -62,7 +62,7 @@ ROWS = {
     "images": Row(IMAGES, A2C, {"steps/s": 1}, repeats=3),
     "tables": Row(TABLE, f"{TABLE} env.compiled=false", {"steps/s": 10}, repeats=3),
     "per-step": Row(f"{TEXTBOOK} update=per_step", TEXTBOOK, {"steps/s": 1 / 10}),
-    "first-run": Row(TEXTBOOK, JAX, {"whole": 0}, repeats=1, compiles=True),
+    "first-run": Row(TEXTBOOK, JAX, {"whole": 1 / 3}, repeats=3, compiles=True),
     "gpu": Row(
         f"{TEXTBOOK} num_seeds=4096 device=cuda", f"{JAX} --seeds 4096", {"steps/s": 0}, repeats=3
     ),

@@ -128,6 +128,14 @@ def test_an_edit_in_another_file_takes_effect():
     assert outputs == [["2", "0"], ["2", "1"], ["30", "0"]]
 
 
+def test_each_kind_of_processor_has_its_own_files_in_the_cache():
+    Path("rules.py").write_text("def pay(x):\n    return x + 1\n")
+    code = "import llvmlite.binding as b, rules; {}; from pgrun.kernels.link import kernel as k; print(k(rules.pay).py_func.__qualname__)"
+    assert python(code.format("pass")) != python(
+        code.format("b.get_host_cpu_name = lambda: 'other'")
+    )
+
+
 def test_kernels_run_with_nowhere_to_cache():
     Path("rules.py").write_text("def pay(x):\n    return x + 1\n")
     Path("__pycache__").touch()  # files where directories should be: not even root can write there

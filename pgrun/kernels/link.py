@@ -9,6 +9,7 @@ it reaches: an edit anywhere gives a new cache entry, and no two programs ever s
 import contextlib
 import functools
 import hashlib
+import os
 import pickle
 import random
 import sys
@@ -18,10 +19,12 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba.core import event
 from numba.core.caching import FunctionCache
+from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
 
 from pgrun.errors import UsageError
@@ -31,9 +34,12 @@ Function = Callable[..., Any]
 _KNOWN_TO_NUMBA = {"numba", "numpy", "scipy", *sys.stdlib_module_names}
 # Compiler options and intrinsics shape the machine code too, but no walk reaches them.
 _SALT = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("link.py", "simd.py"))
+# Numba keeps an entry for each kind of processor, but numbers them without a lock. So two kinds that
+# share a cache, as a cluster's nodes do, could swap machine code, unless their files differ in name.
+_SALT += f"{llvm.get_host_cpu_name()} {get_host_cpu_features()}".encode()
 # Marks a digest that cannot see into something, such as a user's Enum or vectorised function.
 _UNCACHEABLE = "_uncacheable"
-_compiled: dict[str, Any] = {}
+_compiled: dict[tuple[str, bool], Any] = {}
 _in_compiler = event.TimingListener()
 event.register("numba:compiler_lock", _in_compiler)
 
@@ -108,9 +114,9 @@ def kernel(function: Function, **replace: Any) -> Function:
         )
         copy.__qualname__ = f"{source.__name__}_{digest}"
         copy.__dict__.update(source.__dict__)
-        return _compile(copy), digest
+        return _compile(copy, is_entry=False), digest
 
-    compiled = link_value(function, ())[0]
+    compiled = _compile(link_value(function, ())[0].py_func, is_entry=True)
     # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
     with contextlib.suppress(RuntimeError):
         if not compiled.py_func.__qualname__.endswith(_UNCACHEABLE):
@@ -154,12 +160,13 @@ def load_compiler() -> None:
 
 @contextlib.contextmanager
 def on_first_compile(notify: Callable[[], None]) -> Iterator[None]:
-    """Call `notify` once if anything inside the block misses the cache."""
-    notify_once = functools.cache(notify)
+    """Call `notify` once if anything inside the block misses the cache, but not in a forked child."""
+    waiting = {os.getpid(): notify}
 
     class Listener(event.Listener):
         def on_start(self, _: event.Event) -> None:
-            notify_once()
+            if call := waiting.pop(os.getpid(), None):
+                call()
 
         def on_end(self, _: event.Event) -> None:
             pass
@@ -168,12 +175,13 @@ def on_first_compile(notify: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def _compile(function: FunctionType) -> Any:
-    if function.__qualname__ not in _compiled:
+def _compile(function: FunctionType, is_entry: bool) -> Any:
+    """Only an entry can be called from Python. The code for that takes long to compile."""
+    if (key := (function.__qualname__, is_entry)) not in _compiled:
         # pgrun's kernels never allocate, so they skip reference counts. Users' code may allocate,
         # and may index past the end of an array.
         is_users = not _is_ours(function)
-        _compiled[function.__qualname__] = numba.njit(
+        _compiled[key] = numba.njit(
             function,
             nogil=True,
             error_model="numpy",
@@ -181,8 +189,9 @@ def _compile(function: FunctionType) -> Any:
             boundscheck=is_users,
             forceinline=hasattr(function, "inlined"),
             no_cfunc_wrapper=True,
+            no_cpython_wrapper=not is_entry,
         )
-    return _compiled[function.__qualname__]
+    return _compiled[key]
 
 
 def _is_random(value: Any, names: tuple[str, ...]) -> bool:

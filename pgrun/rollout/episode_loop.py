@@ -115,12 +115,12 @@ def play(
 ) -> int:
     """All of the above with the compiled MLP. Returns the steps, or one of the two codes."""
     start(request, done, first, stop, games, log)
-    row, group = 0, 0
+    row, group = np.int64(0), 0  # a literal 0 would have `look` and `act` compiled twice
     while group < stop - first:
         run, end = games.runs[group], group + 1
         while end < min(group + MOST_AT_ONCE, stop - first) and games.runs[end] == run:
             end += 1
-        count, t = end - group, 0
+        count, t = end - group, np.int64(0)
         while count:
             if row + count > len(log.rewards):
                 return LOG_IS_FULL
@@ -132,7 +132,7 @@ def play(
             row, t, count = row + count, t + 1, act(sampler, games, playing, t, log, row)
         group = end
     sort_steps(games, log, stop - first)
-    return row
+    return int(row)
 
 
 @inlined

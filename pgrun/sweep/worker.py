@@ -13,6 +13,7 @@ from numba.core.errors import NumbaError
 from pgrun.errors import UsageError
 from pgrun.kernels.link import on_first_compile
 from pgrun.store.files import StorageError
+from pgrun.sweep.head_start import head_start
 from pgrun.sweep.planning import Piece
 from pgrun.system.notices import notices_to
 from pgrun.system.numerics import repeatable_numerics
@@ -41,7 +42,9 @@ def train_piece(piece: Piece, cores: Cores, stop: Any, send: Callable[[Message],
         with (
             repeatable_numerics(uses_torch),
             notices_to(send),
+            head_start(Cores() if uses_torch else cores) as start_compiling,
             on_first_compile(lambda: send(Compiling())),
+            on_first_compile(start_compiling),
         ):
             population = Population([run.settings for run in piece.runs], piece.device, cores)
             with contextlib.closing(population):
