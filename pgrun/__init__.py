@@ -90,7 +90,7 @@ def evaluate(
     from pgrun.config.imports import working_directory_importable
 
     with _turns.setdefault(os.getpid(), threading.RLock()), working_directory_importable():
-        from pgrun.analysis.evaluation.python import evaluate_from_python
+        from pgrun.cli.python_evaluate import evaluate_from_python
 
         return evaluate_from_python(
             runs, changes or {}, against, episodes, greedy, str(checkpoint), trust

@@ -47,6 +47,41 @@ def half(observation):
     return 1.5
 
 
+class Tally(gym.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        *rest, info = self.env.step(action)
+        return *rest, info | {"steps": self.steps}
+
+    def state_dict(self):
+        return self.steps
+
+    def load_state_dict(self, steps):
+        self.steps = steps
+
+
+class OtherTally(Tally):
+    pass
+
+
+def test_a_wrappers_state_follows_it_to_another_task(train, capsys):
+    line = f"{LINE} env.log_info=[steps] env.wrappers=[test_evaluation.Tally]"
+    (run,) = train(line)  # four steps
+    for wrappers, steps in (([OtherTally, gym.Wrapper, Tally], 6), ([OtherTally], 2)):
+        assert "not there now" not in capsys.readouterr().err
+        assert (
+            pgrun.evaluate(run, {"env": {"wrappers": wrappers}}, episodes=1)[0]["info"]["steps"]
+            == steps
+        )
+    assert "not there now" in capsys.readouterr().err
+    assert train(f"{line} init.from={run.directory}")[0].episode_log["info/steps"].tolist() == [
+        6,
+        8,
+    ]
+
+
 def read(path):
     return json.loads(Path(path).read_text())
 
@@ -68,7 +103,10 @@ def test_rules_play_the_same_episodes(run, command):
     assert status == 0 and result["std_return"] == pytest.approx(np.std(result["returns"], ddof=1))
     assert result["std_return"] > 100  # yet the lead is known exactly
     assert [rule["lead"], *rule["lead_interval"]] == pytest.approx([-2, -2, -2])
-    assert result["info"] == {"sold": 2} and rule["info"] == {"sold": 4, "is_success": 1}
+    assert result["info"] == {"sold": 2, "is_success": 0} and rule["info"] == {
+        "sold": 4,
+        "is_success": 1,
+    }
     assert set(np.round(np.subtract(chance["returns"], result["returns"]))) == {0, 1, 2}
     assert 0.1 < chance["info"]["is_success"] < 0.4 and "-2 to -2" in output
 
@@ -107,7 +145,7 @@ def test_a_sweep_is_summed_up_by_setting(train, command):
 
 def test_evaluating_from_python(run):
     (result,) = pgrun.evaluate(
-        run, {"env.kwargs.price": 3}, against=[lambda _: 1, lambda _: 2], episodes=2
+        run, {"+env.kwargs.price": np.int64(3)}, against=[lambda _: 1, lambda _: 2], episodes=2
     )
     assert [rule["lead"] for rule in result["against"].values()] == pytest.approx([0, -6])
     with pytest.raises(pgrun.UsageError, match="trust"):

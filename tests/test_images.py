@@ -77,6 +77,38 @@ def test_every_pixel_of_any_image_is_seen(shape, axes):
     assert image.grad.all() and network.dense[0].in_features <= 8192
 
 
+def test_a_board_with_many_channels_can_say_where_they_are():
+    network = population_for(
+        f"{SPOT} +env.kwargs.shape=[6,7,8] net=conv net.channel_axis=last"
+    ).policy.network
+    assert network.module(0)[1].image_shape == (6, 7, 8)
+
+
+def test_a_saved_policy_keeps_its_scale_of_pixels(train):
+    (run,) = train(
+        f"{SPOT} net=conv net.hidden=[8] normalize_observations=false init.output_scale=1 updates=1"
+    )
+    same, as_floats = (
+        pgrun.evaluate(run, c, episodes=30)[0]["returns"]
+        for c in ({}, {"env.kwargs.dtype": "float32"})
+    )
+    assert same == as_floats
+
+
+class Dividing(Flat):
+    def __init__(self, observation_shape, num_outputs, in_place):
+        super().__init__(observation_shape, num_outputs)
+        self.divide = torch.Tensor.div_ if in_place else torch.Tensor.div
+
+    def forward(self, images):
+        return super().forward(self.divide(images, 255))
+
+
+def test_a_module_may_change_its_input_in_place(train):
+    line = f"{SPOT} updates=2 cores=1 net._target_=test_images.Dividing +net.in_place="
+    assert_same_run(*(train(f"{line}{flag}")[0].directory for flag in ("true", "false")))
+
+
 def test_the_order_of_channels_makes_no_difference():
     last, first = (Conv(shape, 2, [8], "relu", 1) for shape in [(40, 44, 3), (3, 40, 44)])
     first.load_state_dict(last.state_dict())

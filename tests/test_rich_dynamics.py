@@ -10,6 +10,8 @@ from numba.core import event
 
 from pgrun.envs import Dynamics, exponential, poisson, register, tables
 from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.parameters import with_changes
+from pgrun.errors import UsageError
 from pgrun.kernels.link import kernel
 from pgrun.store.tables import read_table
 
@@ -81,6 +83,11 @@ def test_other_parameters_compile_nothing():
 )
 def test_a_parameter_that_does_not_fit_is_refused(refusal, change, expected):
     assert expected in refusal(f"{LADDER} +env.kwargs.{change}")
+
+
+def test_a_parameter_needs_a_name_that_code_can_read():
+    with pytest.raises(UsageError, match="Rename the parameter 'lambda'"):
+        with_changes({"lambda": 1.0}, {})
 
 
 def test_a_compiled_mask_must_allow_something(train):

@@ -62,10 +62,12 @@ def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
     return policy
 
 
-def rollout_for(saved: Saved, policy: Policy, env: EnvFacts, greedy: bool = False) -> Rollout:
+def rollout_for(
+    saved: Saved, policy: Policy, env: EnvFacts, greedy: bool = False, fresh_process: bool = True
+) -> Rollout:
     """On a new instance of the environment, under wrappers in the state that training left them."""
     check_variables(saved.run.read_summary().sources, saved.run.path)
-    cores = usable_cores(None, fresh_process=True)
+    cores = usable_cores(None, fresh_process)
     rollout = make_rollout([saved.run.settings], policy, env, cores, greedy)
     if isinstance(rollout, GymRollout):
         rollout.wrappers_state = saved.environment.get("state")

@@ -46,9 +46,9 @@ def _refuse_other_policy(ours: dict[str, Any], theirs: dict[str, Any], typed: se
     if "net" in typed and ours["net.name"] != "auto":
         typed = typed | {"net.hidden", "net.activation", "net._target_"}
         typed |= {"net.name"} if {"gru", "conv"} & {ours["net.name"], theirs["net.name"]} else set()
-    for key in sorted(typed - {"net.compiled"}):
+    for key in sorted(typed - {"net.compiled"}, key=lambda key: (key != "net.name", key)):
         if key.startswith(_OF_THE_POLICY) and ours.get(key) != theirs.get(key):
             raise UsageError(
-                f"The saved policy has {key}={spelled(theirs.get(key))}, and init.from keeps it. "
-                f"Remove the setting that makes it {spelled(ours.get(key))}."
+                f"The saved policy has {key.removesuffix('.name')}={spelled(theirs.get(key))}, "
+                f"and init.from keeps it. Remove the setting that makes it {spelled(ours.get(key))}."
             )

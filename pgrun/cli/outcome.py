@@ -31,6 +31,10 @@ class RunResult:
     config: dict[str, Any] = dataclasses.field(repr=False)
     swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # its value of each swept key
 
+    def __fspath__(self) -> str:
+        """So that it will do wherever its directory would."""
+        return str(self.directory)
+
     @functools.cached_property
     def episode_log(self) -> Table:
         """The columns of episodes.csv."""

@@ -56,7 +56,7 @@ def train_from_python(
         with quietly(quiet):
             results = train(options, fresh_process=False)
     except UsageError as error:
-        raise UsageError(str(error) if typed else _in_python(str(error))) from None
+        raise UsageError(str(error) if typed else in_python(str(error))) from None
     # Hydra does not count a key with one value as swept.
     single = {key: plain(values[0], key) for key, values in swept.items() if len(values) == 1}
     return [dataclasses.replace(result, swept=result.swept | single) for result in results]
@@ -87,7 +87,7 @@ def _with_env_id(choices: dict[str, list[Any]]) -> dict[str, list[Any]]:
     return {key: values for key, values in choices.items() if key != "env"} | {"env.id": ids}
 
 
-def _in_python(message: str) -> str:
+def in_python(message: str) -> str:
     for typed, python in _IN_PYTHON:
         message = re.sub(typed, python, message)
     return message

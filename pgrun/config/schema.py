@@ -68,6 +68,7 @@ class NetSettings(Plugin, frozen=True, kw_only=True):
     hidden: Widths = field(default_factory=lambda: [64, 64])
     activation: Literal["relu", "tanh"] = "tanh"
     compiled: bool = True
+    channel_axis: Literal["first", "last"] | None = None
 
     @property
     def is_module(self) -> bool:
@@ -246,7 +247,7 @@ def _gather_kwargs(node: Any, section: str = "") -> Any:
     """As in Hydra, the keys beside `_target_` are its arguments, bar those of a built-in choice."""
     if not isinstance(node, dict) or not node.get("_target_"):
         return node
-    choices = {"net": ("name", "hidden", "activation"), "baseline": ("name",)}
+    choices = {"net": ("name", "hidden", "activation", "channel_axis"), "baseline": ("name",)}
     built_in = choices.get(section, ()) if "name" in node else ()
     settings = ("compiled",) if section == "net" else ()
     own = {key: value for key, value in node.items() if key in ("_target_", *settings)}

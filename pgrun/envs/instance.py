@@ -21,6 +21,7 @@ OLD_GYM = (
     "reset(seed=None, options=None) must return (observation, info), "
     "and step must return (observation, reward, terminated, truncated, info)."
 )
+_CLASSES = "classes"  # beside the depths, in a saved state
 
 
 class _Score(gym.Wrapper[Any, Any, Any, Any]):
@@ -63,7 +64,7 @@ class Instance:
         generators = [] if facts.is_gymnasiums else [*_generators(core)]
         self._bits = [g.bit_generator for g in generators if isinstance(g, np.random.Generator)]
         if wrappers_state is not None:
-            self._load_state(wrappers_state, only_wrappers=True)
+            self._load_wrappers(unpack(wrappers_state))
 
     def _find_score(self) -> Any:
         """The wrapper that knows the game's own return, if others may change the rewards."""
@@ -133,7 +134,11 @@ class Instance:
         if not (saving := self._saving_layers()):
             return None
         try:
-            return pack({depth: layer.state_dict() for depth, layer in saving.items()})
+            states = {depth: layer.state_dict() for depth, layer in saving.items()}
+            return pack(
+                states
+                | {_CLASSES: {depth: type(layer).__name__ for depth, layer in saving.items()}}
+            )
         except UnsavableError as error:
             raise UsageError(
                 f"The environment's state_dict holds {error}, which a checkpoint cannot. "
@@ -142,7 +147,10 @@ class Instance:
 
     def resume(self, packed: np.ndarray | None) -> None:
         """Load the saved state, and name the layers that may have had some more."""
-        restored = self._load_state(packed) if packed is not None else ()
+        restored = unpack(packed) if packed is not None else {}
+        for depth, layer in self._saving_layers().items():
+            if depth in restored:
+                layer.load_state_dict(restored[depth])
         afresh = [
             type(layer).__name__
             for depth, layer in enumerate(reversed(self._layers))
@@ -154,13 +162,20 @@ class Instance:
                 "lost. To have it saved, give it state_dict and load_state_dict."
             )
 
-    def _load_state(self, packed: np.ndarray, only_wrappers: bool = False) -> set[int]:
-        """Returns the depths that were saved."""
-        saved = unpack(packed)
-        for depth, layer in self._saving_layers().items():
-            if depth in saved and (depth or not only_wrappers):
-                layer.load_state_dict(saved[depth])
-        return set(saved)
+    def _load_wrappers(self, saved: dict[Any, Any]) -> None:
+        """Each state goes to the next wrapper of its class, since others may have come or gone."""
+        waiting = {depth: layer for depth, layer in self._saving_layers().items() if depth}
+        for depth in sorted(saved.keys() - {0, _CLASSES}):
+            # Format 2 saved only the depth.
+            name = (
+                saved[_CLASSES][depth] if _CLASSES in saved else type(waiting.get(depth)).__name__
+            )
+            if places := [at for at, layer in waiting.items() if type(layer).__name__ == name]:
+                waiting.pop(places[0]).load_state_dict(saved[depth])
+            else:
+                notify(
+                    "The policy was trained under a wrapper with a saved state, which is not there now."
+                )
 
     def close(self) -> None:
         self.env.close()

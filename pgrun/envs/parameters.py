@@ -1,5 +1,6 @@
 """The parameters of compiled dynamics: numbers and arrays that `env.kwargs` may change."""
 
+import keyword
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,11 +24,10 @@ def with_changes(defaults: Mapping[str, Any], changes: Mapping[str, Any]) -> dic
 
 def _like(name: str, default: Any, value: Any) -> Any:
     example = np.asarray(default)
-    if not name.isidentifier() or example.dtype.kind not in _DTYPES:
-        raise UsageError(
-            f"The parameter {name!r} must have a Python name, and be a number, a truth value or an "
-            "array of them."
-        )
+    if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
+        raise UsageError(f"Rename the parameter {name!r}, which cannot be read as an attribute.")
+    if example.dtype.kind not in _DTYPES:
+        raise UsageError(f"The parameter {name} must be a number, a truth value or an array.")
     dtype: np.dtype[Any] = np.dtype(_DTYPES[example.dtype.kind])
     if example.ndim and dtype.kind == "b":  # Numba's records cannot hold an array of those
         dtype = np.dtype(np.int64)

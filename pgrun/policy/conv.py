@@ -17,24 +17,30 @@ _SMALLEST_SCREEN, _MOST_PLACES = 36, 128
 _NARROW = 64  # the width that ordinary learning rates suit
 
 
-def image_axes(shape: tuple[int, ...]) -> list[int]:
+def image_axes(shape: tuple[int, ...], channel_axis: str | None = None) -> list[int]:
     """The height's axis, the width's, then the rest, which count as channels.
 
-    The picture is in the two neighbouring axes that are largest, and then most nearly square.
+    Unless `channel_axis` says, the picture is in the two neighbouring axes that are largest, and
+    then most nearly square.
     """
     first = max(
         range(len(shape) - 1), key=lambda at: (min(shape[at : at + 2]), -max(shape[at : at + 2]))
     )
+    if channel_axis and len(shape) > 2:
+        first = len(shape) - (2 if channel_axis == "first" else 3)
     return [first, first + 1, *(axis for axis in range(len(shape)) if axis - first not in (0, 1))]
 
 
-def channel_of_each_value(shape: tuple[int, ...]) -> np.ndarray:
-    channels = [1 if axis in image_axes(shape)[:2] else size for axis, size in enumerate(shape)]
+def channel_of_each_value(shape: tuple[int, ...], channel_axis: str | None = None) -> np.ndarray:
+    picture = image_axes(shape, channel_axis)[:2]
+    channels = [1 if axis in picture else size for axis, size in enumerate(shape)]
     return np.broadcast_to(np.arange(math.prod(channels)).reshape(channels), shape).ravel()
 
 
 class Conv(nn.Module):
     """Convolutions, then dense layers of the sizes in `hidden`. The last one's values are the features."""
+
+    scale: Tensor | None
 
     def __init__(
         self,
@@ -42,11 +48,15 @@ class Conv(nn.Module):
         num_outputs: int,
         hidden: list[int],
         activation: str,
-        scale: float,
+        scale: float | None,
+        channel_axis: str | None = None,
     ) -> None:
         super().__init__()
-        self.axes, self.scale = [0, *(axis + 1 for axis in image_axes(shape))], scale
-        height, width, *rest = (shape[axis] for axis in image_axes(shape))
+        axes = image_axes(shape, channel_axis)
+        self.axes = [0, *(axis + 1 for axis in axes)]
+        # A buffer is saved with the weights, which were trained for this scale.
+        self.register_buffer("scale", None if scale is None else torch.tensor(float(scale)))
+        height, width, *rest = (shape[axis] for axis in axes)
         self.image_shape = height, width, math.prod(rest)
         layers = list(_convolutions(*self.image_shape))
         dense = dense_layers([layers[-1][1], *hidden], activation)
@@ -68,7 +78,7 @@ class Conv(nn.Module):
         # In memory the channels stay last, which is the order that torch convolves fastest.
         images = observations.permute(self.axes).reshape(-1, *self.image_shape).contiguous()
         maps = self.convolutions(
-            (images if self.scale == 1 else images * self.scale).permute(0, 3, 1, 2)
+            (images if self.scale is None else images * self.scale).permute(0, 3, 1, 2)
         )
         features = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
         return self.head(features * self.head_gain), features

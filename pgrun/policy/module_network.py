@@ -44,7 +44,9 @@ class ModuleNetwork(TorchNetwork):
         outputs: int,
         constants: np.ndarray,
         device: str,
+        is_users: bool,
     ) -> None:
+        self._is_users = is_users
         self._module = OnFlatInputs(nn.Unflatten(1, input_shape), module).eval()
         self._has_rnn_layer = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
         self.has_memory = hasattr(module, "memory_size") and (
@@ -89,6 +91,9 @@ class ModuleNetwork(TorchNetwork):
     def step(
         self, inputs: Tensor, layout: Layout, memory: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        inputs = (
+            inputs.clone() if self._is_users else inputs
+        )  # `images /= 255` would edit the batch
         # cuDNN will not differentiate a recurrent layer in eval mode.
         with (
             torch.backends.cudnn.flags(enabled=False)

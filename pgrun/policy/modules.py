@@ -22,9 +22,11 @@ def make_module(settings: Settings, env: EnvFacts) -> nn.Module:
     if net.name == "gru":
         module = Gru(env.observation_size, outputs, net.hidden, net.activation)
     else:
-        is_raw_bytes = env.observation_dtype == np.uint8 and not settings.normalize_observations
-        scale = 1 / 255 if is_raw_bytes else 1
-        module = Conv(env.observation_shape, outputs, net.hidden, net.activation, scale)
+        raw_scale = 1 / 255 if env.observation_dtype == np.uint8 else 1
+        scale = None if settings.normalize_observations else raw_scale
+        module = Conv(
+            env.observation_shape, outputs, net.hidden, net.activation, scale, net.channel_axis
+        )
     with torch.no_grad():
         for parameter in module.head.parameters():
             parameter.mul_(settings.init.output_scale)

@@ -66,9 +66,20 @@ class Policy:
             shape, outputs = env.observation_shape, env.actions.outputs
             with globals_preserved():
                 module = make_module(shared, env)
-                whole = ModuleNetwork(module, shape, outputs, self._log_std(shared), backend.device)
+                whole = ModuleNetwork(
+                    module,
+                    shape,
+                    outputs,
+                    self._log_std(shared),
+                    backend.device,
+                    bool(shared.net.target),
+                )
             self.network = backend.in_pieces(whole, size)
-            channels = channel_of_each_value(shape) if shared.net.name == "conv" else None
+            channels = (
+                channel_of_each_value(shape, shared.net.channel_axis)
+                if shared.net.name == "conv"
+                else None
+            )
         else:
             mlp = Architecture(
                 [size, *shared.net.hidden, env.actions.outputs], shared.net.activation

@@ -24,7 +24,7 @@ from pgrun.system.processes import Cores
 
 
 class GymRollout(Rollout):
-    wrappers_state: np.ndarray | None = None  # set before playing, to evaluate a saved policy
+    wrappers_state: np.ndarray | None = None  # set before playing, for a saved policy
 
     def __init__(
         self, runs: Sequence[Settings], policy: Policy, env: EnvFacts, cores: Cores, greedy: bool
@@ -40,7 +40,9 @@ class GymRollout(Rollout):
 
     def _instance(self, run: int, slot: int = 0) -> Instance:
         if (run, slot) not in self._instances:
-            self._instances[run, slot] = Instance(self._runs[run], self.env, self.wrappers_state)
+            self._instances[run, slot] = Instance(
+                self._runs[run], self.env, None if self.env.is_stateless else self.wrappers_state
+            )
         return self._instances[run, slot]
 
     def _policy_of(self, run: int, state: State) -> State:

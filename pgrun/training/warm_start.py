@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pgrun.config.schema import Settings
+from pgrun.rollout.gym_rollout import GymRollout
 from pgrun.state import under, within
 from pgrun.store.checkpoint import check_fit, rows_of
 from pgrun.store.origin import Origin
@@ -29,6 +30,10 @@ def warm_start(population: Population, origins: Mapping[int, Origin]) -> None:
                 tensors |= {k: v for k, v in saved.tensors.items() if k.startswith(_CRITIC)}
             else:
                 notify("The critic starts afresh, since the saved one has other layers or inputs.")
+        if isinstance(
+            population.rollout, GymRollout
+        ):  # a run whose wrappers keep state trains alone
+            population.rollout.wrappers_state = saved.tensors.get("environment/state")
         for name in tensors.keys() & state.keys():
             state[name][row] = tensors[name]
     population.policy.load_state(within("policy", state))

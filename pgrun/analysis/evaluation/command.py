@@ -41,7 +41,7 @@ def evaluate(
         saved = open_only_run(root, options.checkpoint, trust)
         record(on_changed_task(saved, tasks[0]), greedy, typed_path(video))
 
-    evaluator, failures = Evaluator(options), 0
+    evaluator, failures = Evaluator(options, fresh_process=True), 0
     for index, changes in enumerate(tasks):
         results, failed = _evaluate_each(evaluator, runs, changes, options.checkpoint, trust)
         typed = "".join(f", {key}={spelled(value)}" for key, value in changes.items())

@@ -16,8 +16,8 @@ from pgrun.rollout.faults import find_faults
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.text import shown_path
 
-# Episodes in one go, which bounds the memory that their steps take.
-_EPISODES_AT_ONCE = 50
+# The most to play in one go, which bounds the memory that their steps take.
+_EPISODES_AT_ONCE, _VALUES_AT_ONCE = 50, 10**8
 
 
 class Outcomes(NamedTuple):
@@ -33,6 +33,10 @@ class Outcomes(NamedTuple):
         if SUCCESS in given:
             given[SUCCESS] = np.nan_to_num(given[SUCCESS])
         return cls(returns, given)
+
+    def counting_success(self) -> "Outcomes":
+        """An environment may give `is_success` only when it is true."""
+        return self._replace(info={SUCCESS: np.zeros(len(self.returns))} | self.info)
 
     @property
     def info_means(self) -> dict[str, float]:
@@ -61,14 +65,21 @@ class Spread(NamedTuple):
         return cls(float(values.mean()), std, None if np.isnan(bounds[0]) else bounds.tolist())
 
 
-def play_policy(saved: Saved, env: EnvFacts, episodes: int, greedy: bool) -> Outcomes:
+def play_policy(
+    saved: Saved, env: EnvFacts, episodes: int, greedy: bool, fresh_process: bool
+) -> Outcomes:
     settings, returns, info = saved.run.settings, [], []
+    at_once = min(
+        _VALUES_AT_ONCE // (env.values_per_step * env.likely_length) + 1, _EPISODES_AT_ONCE
+    )
     with (
         repeatable_numerics(settings.uses_torch),
-        contextlib.closing(rollout_for(saved, restore(saved, env), env, greedy)) as rollout,
+        contextlib.closing(
+            rollout_for(saved, restore(saved, env), env, greedy, fresh_process)
+        ) as rollout,
     ):
-        for done in range(0, episodes, _EPISODES_AT_ONCE):
-            count = min(_EPISODES_AT_ONCE, episodes - done)
+        for done in range(0, episodes, at_once):
+            count = min(at_once, episodes - done)
             played = rollout.play(Request.for_one_run(TESTING, settings.seed, done, count))
             if faults := find_faults(played, np.zeros(1), np.array([done])):
                 raise UsageError(f"{shown_path(saved.run.path)}: {faults[0]}")

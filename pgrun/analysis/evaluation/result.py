@@ -1,5 +1,6 @@
 """One run's evaluation: its policy and each rule, on the same episodes."""
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Sequence
@@ -12,9 +13,12 @@ from pgrun.analysis.evaluation.episodes import Outcomes, Spread, play_policy
 from pgrun.analysis.evaluation.rules import Rule, play_rule
 from pgrun.analysis.evaluation.tasks import Changes, differences, on_changed_task, result_name
 from pgrun.analysis.saved import Saved
+from pgrun.config.schema import SUCCESS
 from pgrun.envs.catalogue import inspect_env
 from pgrun.store.files import StorageError, json_bytes
 from pgrun.store.results import write_result
+from pgrun.store.run import EPISODES
+from pgrun.store.tables import INFO
 
 
 class Options(NamedTuple):
@@ -58,21 +62,29 @@ class Evaluation:
 class Evaluator:
     """A sweep's settings share their seeds, so each rule plays each seed's episodes once."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, fresh_process: bool) -> None:
+        self._options, self._fresh_process = options, fresh_process
         self._played: dict[str, dict[str, Outcomes]] = {}
 
     def __call__(self, trained: Saved, changes: Changes) -> Evaluation:
         saved, options = on_changed_task(trained, changes), self._options
         settings = saved.run.settings
         env = inspect_env(replace(settings.env, compiled=False))
-        policy = play_policy(saved, env, options.episodes, options.greedy)
+        policy = play_policy(saved, env, options.episodes, options.greedy, self._fresh_process)
         key = repr((settings.env, settings.seed, saved.environment and saved.run.path))
         if key not in self._played:
             self._played[key] = {
                 r.name: play_rule(r, saved, env, options.episodes) for r in options.rules
             }
+        rules = self._played[key]
+        if any(SUCCESS in one.info for one in (policy, *rules.values())) or _logged_success(saved):
+            policy = policy.counting_success()
+            rules = {name: outcomes.counting_success() for name, outcomes in rules.items()}
         changed = differences(trained.run.settings, settings)
-        return Evaluation(
-            saved.run.path, options, saved.kept.episodes, changed, policy, self._played[key]
-        )
+        return Evaluation(saved.run.path, options, saved.kept.episodes, changed, policy, rules)
+
+
+def _logged_success(saved: Saved) -> bool:
+    with contextlib.suppress(FileNotFoundError), open(saved.run.path / EPISODES, "rb") as log:
+        return f"{INFO}{SUCCESS}".encode() in log.readline()
+    return False

@@ -13,13 +13,14 @@ from pgrun.analysis.saved import Saved
 from pgrun.config.imports import locate
 from pgrun.config.schema import ENDLESS_STEPS, Plugin
 from pgrun.envs.action_spaces import ActionAdapter
-from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.catalogue import EnvFacts, is_known_stateless
 from pgrun.envs.instance import Instance
+from pgrun.envs.making import layers
 from pgrun.envs.observations import as_number
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import TESTING, derived_seed
 from pgrun.rollout.base import endless_episode
-from pgrun.system.generators import drew_since_seeding, seed_globals, with_own_generators
+from pgrun.system.generators import seed_globals, with_own_generators
 from pgrun.system.numerics import repeatable_numerics
 
 
@@ -50,7 +51,7 @@ def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcome
         player = _RulePlayer(rule, env, instance)
         for number in range(episodes):
             env_key, action_key = (derived_seed(settings.seed, TESTING + n, number) for n in (0, 1))
-            results.append(player.play(env_key, action_key, is_first=not number))
+            results.append(player.play(env_key, action_key))
     table = np.array(results)
     if not np.isfinite(table[:, 0]).all():
         raise UsageError(f"Under {rule.name}, an episode's return was not a finite number.")
@@ -65,22 +66,17 @@ class _RulePlayer:
             copy.deepcopy(env.action_space),
         )
         self._first_logits = env.actions.options.cumsum() - env.actions.options
-        self._draws = False  # the rule, from the global generators
+        # A rule's random draws must not change the environment's, if it may use the global generators.
+        self._is_guarded = rule.function and not all(map(is_known_stateless, layers(instance.env)))
 
-    def play(self, env_key: int, action_key: int, is_first: bool) -> list[float]:
+    def play(self, env_key: int, action_key: int) -> list[float]:
         """The episode's return, then its logged values."""
         self._space.seed(action_key >> 33)
-        # A rule's random draws must not change the environment's. Keeping them apart is slow, so
-        # that stops if the rule draws nothing in the first episode.
-        turns, is_guarded = self._turns(env_key), self._rule.function and (is_first or self._draws)
-        if is_guarded:
-            turns = with_own_generators(turns)
-        for t, (observation, allowed) in enumerate(turns):
-            if is_guarded:
-                seed_globals(key := derived_seed(action_key, TESTING, t))
-            self._action = self._choose(observation, allowed)
-            if is_guarded and not self._draws:
-                self._draws = drew_since_seeding(key)
+        turns = self._turns(env_key)
+        for t, turn in enumerate(with_own_generators(turns) if self._is_guarded else turns):
+            if self._is_guarded or (self._rule.function and not t):
+                seed_globals(derived_seed(action_key, TESTING, t))
+            self._action = self._choose(*turn)
         return self._result
 
     def _turns(self, key: int) -> Iterator[tuple[Any, np.ndarray | None]]:

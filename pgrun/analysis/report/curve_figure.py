@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from pgrun.analysis.report.cohorts import in_any_order
 from pgrun.analysis.report.curves import RETURN, SUCCESS_RATE
-from pgrun.analysis.report.figures import Look, mark_lines, mark_solved
+from pgrun.analysis.report.figures import Figure, Look, mark_lines, mark_solved
 from pgrun.analysis.report.panels import Panel
 from pgrun.analysis.statistics import STATISTIC_NAMES
 

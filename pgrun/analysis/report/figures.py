@@ -11,7 +11,7 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as PlainFigure
 from matplotlib.lines import Line2D
 
 from pgrun.analysis.report.cohorts import experiment_values
@@ -52,6 +52,13 @@ def styled() -> Iterator[None]:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing")
         yield
+
+
+class Figure(PlainFigure):
+    def _repr_png_(self) -> bytes:
+        """For a notebook, which shows plain figures only once pyplot has been used."""
+        with styled():
+            return rendered(self, "png")
 
 
 def rendered(figure: Figure, kind: str) -> bytes:

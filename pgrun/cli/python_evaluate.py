@@ -1,0 +1,47 @@
+"""`pgrun.evaluate`: the `eval` command, called with Python's own values."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pgrun.analysis.evaluation.command import options_of, runs_to_evaluate
+from pgrun.analysis.evaluation.result import Evaluator
+from pgrun.analysis.saved import open_saved
+from pgrun.cli.outcome import RunResult
+from pgrun.cli.python import in_python
+from pgrun.cli.python_values import dotted, plain
+from pgrun.errors import UsageError
+from pgrun.store.directory import existing
+
+Rule = str | Callable[[Any], Any]
+
+
+def evaluate_from_python(
+    runs: Any,
+    changes: Mapping[str, Any],
+    against: Rule | Iterable[Rule],
+    episodes: int,
+    greedy: bool,
+    checkpoint: str,
+    trust: bool,
+) -> list[dict[str, Any]]:
+    if not 1 <= episodes <= 1_000_000 or episodes % 1:
+        raise UsageError("episodes must be a whole number from 1 to 1,000,000.")
+    if not isinstance(changes, Mapping):
+        raise UsageError(
+            'pgrun.evaluate takes changes as a mapping, such as {"env.kwargs.size": 8}.'
+        )
+    rules = [against] if isinstance(against, str) or callable(against) else [*against]
+    options = options_of(int(episodes), greedy, checkpoint, rules)
+    task = {key.lstrip("+"): plain(value, key) for key, value in dotted(changes)}
+    evaluator, results = Evaluator(options, fresh_process=False), []
+    for given in [runs] if isinstance(runs, str | os.PathLike) else runs:
+        is_trusted = trust or isinstance(given, RunResult)  # which the caller has just trained
+        for run in runs_to_evaluate(existing(given), is_trusted):
+            try:
+                result = evaluator(open_saved(run.path, checkpoint, is_trusted), task)
+            except UsageError as error:
+                raise UsageError(in_python(str(error))) from None
+            result.save()
+            results.append({"directory": run.path, "seed": run.settings.seed} | result.as_json())
+    return results
