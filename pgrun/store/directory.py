@@ -17,6 +17,7 @@ from pgrun.store import format_1
 from pgrun.store import run as names
 from pgrun.store.files import write_whole, writing
 from pgrun.store.links import leads_elsewhere, refuse_linked_folder
+from pgrun.store.markers import can_lock, marking
 from pgrun.store.run import Run, is_run, read_run, run_paths
 from pgrun.store.settings_text import from_yaml, to_yaml
 from pgrun.text import typed_path
@@ -31,19 +32,21 @@ _WRITTEN = (_PLAN, *_RUN_FILES, "results.csv", "returns.png")
 @contextlib.contextmanager
 def holding(folder: Path, name: str = COMMAND_LOCK) -> Iterator[None]:
     """The system frees the lock when its process ends, however that happens."""
-    lock = filelock.FileLock(folder / name, timeout=1)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        if leads_elsewhere(folder / name):  # some versions of filelock empty the file they lock
-            (folder / name).unlink()
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(f"{folder} is in use by a pgrun that is still running.") from None
-    try:
+    path = folder / name
+    with contextlib.ExitStack() as held:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if leads_elsewhere(path):  # some versions of filelock empty the file they lock
+                path.unlink()
+            try:
+                held.enter_context(
+                    filelock.FileLock(path, timeout=1)
+                    if can_lock(path)
+                    else marking(folder / f"{name}.owner")
+                )
+            except filelock.Timeout:
+                raise UsageError(f"{folder} is in use by a pgrun that is still running.") from None
         yield
-    finally:
-        lock.release()
 
 
 def refuse_if_live(folder: Path) -> None:
