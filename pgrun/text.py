@@ -5,12 +5,15 @@ import csv
 import io
 import math
 import os
+import re
+import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 TERMINAL_WIDTH = 100
+_IS_WINDOWS = os.name == "nt"
 
 
 def say(text: str) -> None:
@@ -25,6 +28,19 @@ def typed_path(text: str | os.PathLike[str]) -> Path:
 
 def shown_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def for_shell(*words: str) -> str:
+    """Words of a command, quoted so that they can be pasted into this system's shell."""
+    return " ".join(map(_for_windows if _IS_WINDOWS else shlex.quote, words))
+
+
+def _for_windows(word: str) -> str:
+    """cmd knows only double quotes. `subprocess.list2cmdline` would leave &, ( and commas bare."""
+    if re.fullmatch(r"[\w.:=+/\\-]+", word):
+        return word
+    escaped = re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""')
+    return f'"{escaped}"'
 
 
 def number(value: float | None) -> str:

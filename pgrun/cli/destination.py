@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from pgrun.errors import UsageError
 from pgrun.store import directory
 from pgrun.store.run import CONFIG, Run, read_run
 from pgrun.store.settings_text import differing_keys
-from pgrun.text import shown_path, typed_path
+from pgrun.text import for_shell, shown_path, typed_path
 
 _DEFAULT = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
@@ -72,7 +71,7 @@ class Destination(contextlib.ExitStack):
         return self
 
     def _occupied(self) -> UsageError:
-        path = shlex.quote(shown_path(self.root))
+        path = for_shell(shown_path(self.root))
         return UsageError(
             f"{path} already holds a run, or files that a run would replace. "
             f"Choose another output_dir, or continue it: pgrun resume {path}"

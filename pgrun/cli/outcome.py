@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from pgrun.store.directory import existing
 from pgrun.store.run import EPISODES, UPDATES, Run, Summary
 from pgrun.store.tables import Table, read_table
 from pgrun.system.quiet import announce
-from pgrun.text import number, shown_path
+from pgrun.text import for_shell, number, shown_path
 
 _COUNTS = ("update", "episode", "steps", "episode_length")
 
@@ -72,7 +71,7 @@ def conclude(
         for run, s in zip(runs, summaries, strict=True)
     ]  # fmt: skip
     announce(f"{text}Directory    {shown_path(root)}")
-    announce(f"Curves       tensorboard --logdir {shlex.quote(shown_path(root))}")
+    announce(f"Curves       tensorboard --logdir {for_shell(shown_path(root))}")
     for result in results:
         if result.status != "finished":
             reason = result.error or "It did not finish; pgrun resume continues it."

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import itertools
 import os
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,7 +26,7 @@ from pgrun.store.results import list_earlier_results
 from pgrun.store.run import CONFIG, Run, read_run
 from pgrun.store.settings_text import differing_keys
 from pgrun.sweep.jobs import EnvCatalogue
-from pgrun.text import say, shown_path
+from pgrun.text import for_shell, say, shown_path
 
 _CHANGEABLE = (*BUDGETS, "stop_at", "device", "cores", "checkpoint_seconds", "plot")
 
@@ -83,7 +82,7 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
         except Exception as error:
             directory.refuse_if_live(root)  # a launcher's jobs may have outlived it
             if _settle(unfinished) and str(error).endswith(resume_command(root)):
-                raise UsageError(f"{error} {shlex.join(arguments)}") from None
+                raise UsageError(f"{error} {for_shell(*arguments)}") from None
             raise
         undone = _settle(unfinished)
         if changes and len(undone) == len(unfinished):  # nothing came of them, so no run keeps them

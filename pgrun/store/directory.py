@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from pgrun.store.links import leads_elsewhere, refuse_linked_folder
 from pgrun.store.markers import can_lock, marking
 from pgrun.store.run import Run, is_run, read_run, run_paths
 from pgrun.store.settings_text import from_yaml, to_yaml
-from pgrun.text import typed_path
+from pgrun.text import for_shell, typed_path
 
 # Held by the command, and by each job that another launcher runs for it, which may outlive it.
 COMMAND_LOCK, JOB_LOCK = ".pgrun.lock", ".pgrun-job-{}.lock"
@@ -131,7 +130,7 @@ def _read_plan(path: Path) -> list[Run]:
 def record_command(root: Path, arguments: Sequence[str]) -> None:
     """For a report's page. Without output_dir, which would refuse the command a second time."""
     arguments = [argument for argument in arguments if not argument.startswith("output_dir=")]
-    write_whole(root / _COMMAND, os.fsencode(shlex.join(["pgrun", *arguments])))
+    write_whole(root / _COMMAND, os.fsencode(for_shell("pgrun", *arguments)))
 
 
 def recorded_commands(runs: Iterable[Path]) -> list[str]:

@@ -14,11 +14,20 @@ class StorageError(UsageError):
     """The disk refused a write. No run is at fault, so all stop, and all can be resumed."""
 
 
+class FileInUseError(StorageError):
+    """On Windows, a program such as Excel keeps others from writing a file that it has open."""
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_allowed = os.path.isfile(path) and all(
+            os.access(p, os.W_OK) for p in (path, path.parent)
+        )
+        if isinstance(error, PermissionError) and is_allowed:
+            raise FileInUseError(f"{path} is open in another program. Close it there.") from None
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 

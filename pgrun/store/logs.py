@@ -1,9 +1,11 @@
 """A run's growing files: episodes.csv, updates.csv and the TensorBoard events."""
 
+import contextlib
 import csv
 import itertools
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from pgrun.config.schema import RECENT_EPISODES, SUCCESS, defining_values
 from pgrun.errors import UsageError
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
-from pgrun.store.files import append, write_whole, writing
+from pgrun.store.files import FileInUseError, append, write_whole, writing
 from pgrun.store.links import plain_file, unshare
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary, own_events
 from pgrun.store.tables import EPISODE_COLUMNS, INFO
@@ -41,6 +43,8 @@ class RunLog:
 
     def __init__(self, run: Run, checkpoint: Checkpoint | None, info_keys: Sequence[str]) -> None:
         self._folder, self._info_keys = run.path, info_keys
+        # By file: the writes that wait, in order, for another program to close it.
+        self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._episodes, self._steps, _ = checkpoint.counts if checkpoint else (0, 0, 0)
         self._recent = _recent_returns(checkpoint)
         earlier = own_events(present := os.listdir(run.path))
@@ -68,20 +72,36 @@ class RunLog:
                     body.replace(b",\n", b"\n"),
                 )
             )
+            self._catch_up(EPISODES)  # its header is read next
         if self._sizes[EPISODES]:
             self._info_tags = self._header(EPISODES)[len(EPISODE_COLUMNS) :]
         else:
             asked = [key for key in info_keys if key != SUCCESS or key in run.settings.env.log_info]
             self._info_tags = [INFO + key for key in asked]
             self._append(EPISODES, csv_bytes([[*EPISODE_COLUMNS, *self._info_tags]]))
+        # An earlier release may have begun it, with other columns.
+        self._update_tags = self._header(UPDATES)[3:] if self._sizes[UPDATES] else None
 
     def _header(self, name: str) -> list[str]:
         with open(self._folder / name, encoding="utf-8", newline="") as file:
             return next(csv.reader(file))
 
     def _append(self, name: str, content: bytes) -> None:
-        append(self._folder / name, content)
-        self._sizes[name] = self._sizes.get(name, 0) + len(content)
+        def write() -> None:
+            append(self._folder / name, content)
+            self._sizes[name] = self._sizes.get(name, 0) + len(content)
+
+        self._write_when_free(name, write)
+
+    def _write_when_free(self, name: str, write: Callable[[], None]) -> None:
+        self._waiting[name].append(write)
+        with contextlib.suppress(FileInUseError):
+            self._catch_up(name)
+
+    def _catch_up(self, name: str) -> None:
+        while writes := self._waiting[name]:
+            writes[0]()
+            del writes[0]
 
     def append(self, rows: LogRows, seconds: float) -> None:
         """Log what happened in the last `seconds`."""
@@ -95,10 +115,10 @@ class RunLog:
         self._append(EPISODES, _rows("%d,%d,%.12g,%d" + ",%.12g" * info.shape[1], cells))
 
         columns = dict(zip(tags, metrics.T, strict=True))
-        if self._sizes[UPDATES]:  # an earlier release may have begun it, with other columns
-            begun = self._header(UPDATES)[3:]
+        if begun := self._update_tags:
             columns = {tag: columns.get(tag, np.full(len(counts), np.nan)) for tag in begun}
         else:
+            self._update_tags = list(tags)
             self._append(UPDATES, csv_bytes([["update", "episode", "steps", *tags]]))
         cells = [counts[:, 2], *counts.T[:2], *columns.values()]
         self._append(UPDATES, _rows("%d,%d,%d" + ",%.6g" * len(columns), cells))
@@ -161,10 +181,13 @@ class RunLog:
         return np.reshape([columns.get(tag, nothing) for tag in self._info_tags], (-1, len(info))).T
 
     def _rewrite_episodes(self, change: Callable[[bytes, bytes], tuple[bytes, bytes]]) -> None:
-        header, _, body = (self._folder / EPISODES).read_bytes().partition(b"\n")
-        content = b"\n".join(change(header, body))
-        write_whole(self._folder / EPISODES, content, durable=bool(body))
-        self._sizes[EPISODES] = len(content)
+        def write() -> None:
+            header, _, body = (self._folder / EPISODES).read_bytes().partition(b"\n")
+            content = b"\n".join(change(header, body))
+            write_whole(self._folder / EPISODES, content, durable=bool(body))
+            self._sizes[EPISODES] = len(content)
+
+        self._write_when_free(EPISODES, write)
 
     def write_final_return(self, summary: Summary) -> None:
         """For the HParams table. It follows the checkpoint, so a longer budget later replaces it."""
@@ -172,6 +195,9 @@ class RunLog:
         self._append(self._events, events.scalars(["final_return"], steps, values, time.time()))
 
     def sizes(self, durable: bool) -> dict[str, int]:
+        """With every row on disk. Raises FileInUseError while that cannot be."""
+        for name in self._waiting:
+            self._catch_up(name)
         if durable:
             for name in (EPISODES, UPDATES, self._events):
                 with writing(self._folder / name), open(self._folder / name, "ab") as file:

@@ -1,7 +1,6 @@
 """What the terminal shows while training: the estimator in effect, and one progress bar."""
 
 import contextlib
-import shlex
 import sys
 import threading
 import time
@@ -19,7 +18,7 @@ from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece
 from pgrun.system.processes import usable_cores
 from pgrun.system.quiet import announce, is_quiet
-from pgrun.text import shown_path, spelled
+from pgrun.text import for_shell, shown_path, spelled
 from pgrun.training.loop import Progress
 
 _PLAIN_LINE_SECONDS = 10
@@ -30,7 +29,7 @@ _EXTRAS = (
 
 
 def resume_command(root: Path) -> str:
-    return f"pgrun resume {shlex.quote(shown_path(root))}"
+    return f"pgrun resume {for_shell(shown_path(root))}"
 
 
 def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """From a population to its run directories: logs, checkpoints and summaries."""
 
 import dataclasses
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from pgrun.config.sources import source_digests
 from pgrun.envs.saved_spaces import spaces_text
 from pgrun.kernels.link import working_clock
 from pgrun.store.checkpoint import Checkpoint, rows_of, write_checkpoint
+from pgrun.store.files import FileInUseError
 from pgrun.store.logs import RunLog
 from pgrun.store.origin import Origin
 from pgrun.store.run import Run, Summary
@@ -17,6 +19,8 @@ from pgrun.system.notices import notify
 from pgrun.training.metrics import MetricsBuffer
 from pgrun.training.population import Population
 from pgrun.training.snapshots import Snapshots
+
+_RETRY_SECONDS = 0.5
 
 
 class Recorder:
@@ -43,6 +47,7 @@ class Recorder:
             self._sources[row]["started_from"] = origin.record
         self._last_updates = np.full(len(runs), np.inf)
         self._unwritten: list[tuple[int, Checkpoint | None, Summary]] = []
+        self._told: set[str] = set()
         self._began = self.flushed_at = working_clock()
         for row, run in enumerate(runs):
             run.write_summary(self._summary(row, "running"))
@@ -90,17 +95,32 @@ class Recorder:
         seconds = working_clock() - self.flushed_at
         for row, log_rows in self.metrics.drain(self._last_updates):
             self._logs[row].append(log_rows, seconds)
-        for row, checkpoint, summary in self._unwritten:
+        self._write_saved()
+        while self._unwritten and not self._population.active.any():
+            time.sleep(_RETRY_SECONDS)
+            self._write_saved()
+        self.flushed_at = working_clock()
+
+    def _write_saved(self) -> None:
+        """While a log is open elsewhere, a run skips its checkpoints, and its last one waits."""
+        saved, self._unwritten = self._unwritten, []
+        for row, checkpoint, summary in saved:
             run, log = self._runs[row], self._logs[row]
-            if checkpoint:
+            try:
                 # Only a checkpoint that replaces another has anything to lose to a power cut.
                 sizes = log.sizes(durable=run.has_checkpoint)
-                write_checkpoint(run.path, dataclasses.replace(checkpoint, log_sizes=sizes))
+                if checkpoint:
+                    write_checkpoint(run.path, dataclasses.replace(checkpoint, log_sizes=sizes))
+            except FileInUseError as error:
+                if str(error) not in self._told:
+                    self._told.add(str(error))
+                    notify(f"{error} Until then its run trains on, but cannot be saved or end.")
+                if summary.status != "running":
+                    self._unwritten.append((row, checkpoint, summary))
+                continue
             if summary.status == "finished":
                 log.write_final_return(summary)
             run.write_summary(summary)
-        self._unwritten.clear()
-        self.flushed_at = working_clock()
 
 
 def _sources_of(run: Run, checkpoint: Checkpoint | None, digests: dict[str, str]) -> dict[str, Any]:

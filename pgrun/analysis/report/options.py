@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 import os
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from pgrun.analysis.report.curves import RETURN
 from pgrun.analysis.statistics import STATISTICS
 from pgrun.config.schema import BUDGETS
 from pgrun.errors import UsageError, suggest
-from pgrun.text import spelled
+from pgrun.text import for_shell, spelled
 
 Condition = tuple[str, Any]  # a setting's key, and the value or values that it must have
 
@@ -73,7 +72,7 @@ def command_line(directories: Sequence[str], options: Options) -> str:
         if value != getattr(Options, name):
             for arguments in uses.get(name, [[str(value)]]):
                 words += [_flag(name), *arguments]
-    return shlex.join(words)
+    return for_shell(*words)
 
 
 def as_typed(value: Any) -> str:

@@ -1,0 +1,67 @@
+"""Windows' shells and its files in use, simulated."""
+
+import builtins
+import errno
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from helpers import assert_same_run
+
+from pgrun import text
+from pgrun.store import files
+from pgrun.store.logs import check_logs
+from pgrun.training import recorder
+
+
+@pytest.mark.parametrize(
+    ("word", "typed"),
+    [
+        (r"outputs\2025\run", r"outputs\2025\run"),
+        ("my runs\\", r'"my runs\\"'),
+        ("R&D", '"R&D"'),
+        ("gamma=0.9,0.98", '"gamma=0.9,0.98"'),
+        ('a"b', '"a""b"'),
+        ("", '""'),
+    ],
+)
+def test_quoting(monkeypatch, word, typed):
+    monkeypatch.setattr(text, "_IS_WINDOWS", True)
+    assert text.for_shell("pgrun", word) == f"pgrun {typed}"
+
+
+def test_printed_commands_have_double_quotes(monkeypatch, command, refusal):
+    monkeypatch.setattr(text, "_IS_WINDOWS", True)
+    line = ("experiment=textbook episodes=2 plot=false", "output_dir=my runs")
+    assert '--logdir "my runs"' in command(*line)[1]
+    assert refusal(*line).endswith('pgrun resume "my runs"')
+
+
+@pytest.mark.parametrize("name", ["episodes.csv", "updates.csv"])
+@pytest.mark.parametrize("closed_after", [4, None], ids=["midway", "at the end"])
+def test_a_log_open_in_excel_loses_nothing(monkeypatch, train, command, name, closed_after):
+    line = "experiment=textbook episodes=12 num_seeds=2 cores=1 checkpoint_seconds=1e-9"
+    plain, log = train(line), Path("run/seed_0", name).absolute()
+    excel = SimpleNamespace(has_closed=False, refusals=0)
+
+    def open_unless_in_excel(path, mode):
+        if path == log and log.exists() and not excel.has_closed:
+            excel.refusals += 1
+            excel.has_closed = excel.refusals == closed_after
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return builtins.open(path, mode)
+
+    def close_excel(_):
+        assert "finished" in Path("run/seed_1/summary.json").read_text()
+        excel.has_closed = True
+
+    def checked_write(folder, checkpoint, write=recorder.write_checkpoint):
+        check_logs(folder, checkpoint)
+        write(folder, checkpoint)
+
+    monkeypatch.setattr(files, "open", open_unless_in_excel, raising=False)
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(sleep=close_excel))
+    monkeypatch.setattr(recorder, "write_checkpoint", checked_write)
+    status, _, errors = command(f"{line} plot=false output_dir=run")
+    assert status == 0 and excel.has_closed and errors.count(f"{name} is open") == 1
+    assert_same_run("run/seed_0", plain[0].directory)
