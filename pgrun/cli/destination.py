@@ -89,13 +89,21 @@ class Destination(contextlib.ExitStack):
                 self.root.rmdir()
 
     def accept(self, runs: Sequence[Run]) -> None:
-        """Give the runs their directories. A job that Slurm has requeued finds them there."""
+        """Give the runs their directories. A job that Slurm has requeued finds them there.
+
+        A tuner calls this for each batch, and after a requeue goes on to batches that are new.
+        """
         if not self._requeued:
             directory.lay_out(self.root, runs)
             directory.record_command(self.root, self._arguments)
             self._is_used = True
             return
+        new = []
         for run in runs:
             is_there = (run.path / CONFIG).exists()
-            if not is_there or differing_keys(read_run(run.path).settings, run.settings):
+            if not is_there and self._is_used:
+                new.append(run)
+            elif not is_there or differing_keys(read_run(run.path).settings, run.settings):
                 raise self._occupied()
+        directory.lay_out(self.root, new)
+        self._is_used = True

@@ -1,5 +1,7 @@
 """Fit Hydra's other launchers and sweepers to pgrun."""
 
+import os
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,12 +39,29 @@ def prepare_launch(
             value = OmegaConf.select(hydra, key)
             if getattr(value, "name", value) == theirs and f"hydra.{key}" not in typed:
                 OmegaConf.update(hydra, key, ours, force_add=True)
+    if plugin_name(hydra.sweeper) == "OptunaSweeper":
+        _make_study_repeatable(hydra.sweeper, root)
+    if plugin_name(hydra.launcher) == "RayLauncher":
+        _allow_existing_cluster(hydra.launcher.ray.init)
     # Launchers compose each job anew from these overrides, so the directory must be among them.
     quoted = QuotedString(literal(root), Quote.single).with_quotes()
     hydra.overrides.hydra.extend([f"hydra.sweep.dir={quoted}", "hydra.mode=MULTIRUN"])
     hydra.sweep.dir, hydra.mode = literal(root), RunMode.MULTIRUN
     hydra.runtime.output_dir = literal(root)
     return HydraContext(config_loader=composer.loader, callbacks=Callbacks(config))
+
+
+def _make_study_repeatable(sweeper: DictConfig, root: Path) -> None:
+    """A requeued study rebuilds itself by asking for the same trials, whose scores are on disk."""
+    if sweeper.storage is None and "seed" in sweeper.sampler and sweeper.sampler.seed is None:
+        sweeper.sampler.seed = zlib.crc32(os.fsencode(root))
+
+
+def _allow_existing_cluster(init: DictConfig) -> None:
+    """Unless the key is there, the launcher adds a size, which Ray refuses when joining a cluster."""
+    address = init.get("address") or os.environ.get("RAY_ADDRESS") or "local"
+    if address != "local" and "object_store_memory" not in init:
+        OmegaConf.update(init, "object_store_memory", None, force_add=True)
 
 
 def job_return(config: DictConfig, value: Any) -> JobReturn:
