@@ -76,4 +76,6 @@ def test_extras_and_other_rules(train, fixed, swept):
     ],
 )
 def test_cores_make_no_difference(train, line):
+    if "lunarlander" in line:
+        pytest.importorskip("Box2D")
     assert_same_run(*(train(f"{line} cores={cores}")[0].directory for cores in (1, 3)))

@@ -86,6 +86,8 @@ def test_a_false_word_is_caught_by_a_replay(train):
     ],
 )
 def test_what_is_known_to_be_stateless(line, expected):
+    if "toys:" not in line:
+        pytest.importorskip("Box2D")
     assert inspect_env(settings_for(f"env=gym {line}").env).is_stateless == expected
 
 
