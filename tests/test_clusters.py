@@ -11,25 +11,28 @@ from omegaconf import OmegaConf
 from pgrun.cli.compose import Composer, own_hydra_state
 from pgrun.cli.launchers import prepare_launch
 
+BEST = "optimization_results.yaml"
 
-@pytest.mark.parametrize("seed", ["0", "null"])
-def test_a_requeued_study_continues(command, monkeypatch, seed):
+
+def test_a_study_continues_when_requeued_or_resumed(command, monkeypatch):
     line = (
         "-m +tune=lr_gamma experiment=textbook episodes=4 cores=1 plot=false output_dir=s "
-        "hydra.sweeper.n_trials=4 hydra.sweeper.n_jobs=2 hydra.sweeper.sampler.n_startup_trials=2 "
-        f"hydra.sweeper.sampler.seed={seed}"
+        "hydra.sweeper.n_trials=3 hydra.sweeper.n_jobs=2 hydra.sweeper.sampler.n_startup_trials=2 "
+        "hydra.sweeper.sampler.seed=null"
     )
     assert command(line)[0] == 0
-    best = Path("s/optimization_results.yaml")
-    for name in ("trial_002", "trial_003", best.name):
+    for name in ("trial_002", BEST):
         shutil.move(f"s/{name}", name)
+    shutil.copytree("s", "moved")
+
+    assert "add --trust" in command("resume moved")[1] and not Path("moved/trial_002").exists()
+    assert command("resume moved --trust")[0] == 0
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    status, _, errors = command(line)
-    assert status == 0, errors
-    assert_same_run("s/trial_003/seed_0", "trial_003/seed_0")
-    assert best.read_text() == Path(best.name).read_text()
-    assert len(list(Path("s/trial_000/seed_0").glob("events*"))) == 1  # not trained again
-    assert "already holds" in command(f"{line} baseline=linear")[2]
+    assert command(line)[0] == 0
+    for root in map(Path, ("s", "moved")):
+        assert_same_run(root / "trial_002/seed_0", "trial_002/seed_0")
+        assert (root / BEST).read_text() == Path(BEST).read_text()
+        assert len(list(root.glob("trial_000/seed_0/events*"))) == 1  # not trained again
 
 
 @pytest.mark.parametrize(

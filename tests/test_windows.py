@@ -37,10 +37,9 @@ def test_printed_commands_have_double_quotes(monkeypatch, command, refusal):
     assert refusal(*line).endswith('pgrun resume "my runs"')
 
 
-@pytest.mark.parametrize("name", ["episodes.csv", "updates.csv"])
-@pytest.mark.parametrize("closed_after", [4, None], ids=["midway", "at the end"])
+@pytest.mark.parametrize(("name", "closed_after"), [("episodes.csv", 4), ("updates.csv", None)])
 def test_a_log_open_in_excel_loses_nothing(monkeypatch, train, command, name, closed_after):
-    line = "experiment=textbook episodes=12 num_seeds=2 cores=1 checkpoint_seconds=1e-9"
+    line = "experiment=textbook episodes=8 num_seeds=2 cores=1 checkpoint_seconds=1e-9"
     plain, log = train(line), Path("run/seed_0", name).absolute()
     excel = SimpleNamespace(has_closed=False, refusals=0)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from pgrun.cli import study
 from pgrun.cli.compose import resolving
 from pgrun.cli.hydra_internals import unresolved
 from pgrun.errors import UsageError
@@ -50,6 +51,7 @@ class Destination(contextlib.ExitStack):
                     f"A sweep has one directory, which cannot depend on {name}. "
                     "Give one output_dir, and pgrun names a folder in it for each job."
                 )
+        self._config, self._is_sweep = config, is_sweep
         self._arguments = _arguments_of(config, is_sweep)
         self._is_default = written == _DEFAULT
         self.root = typed_path(str(chosen)).resolve()
@@ -63,15 +65,28 @@ class Destination(contextlib.ExitStack):
             self.callback(self._remove_if_unused)
         self.enter_context(directory.holding(self.root))
         if directory.holds_work(self.root):
-            self._requeued = int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
+            restarts = int(os.environ.get("SLURM_RESTART_COUNT") or 0)
+            self._requeued = restarts > 0 or study.is_resuming.get()
             if not self._requeued:
                 self.close()
                 raise self._occupied()
             directory.finish_laying_out(self.root)
+        if self._is_sweep and study.make_repeatable(self._config, self.root) and not self._requeued:
+            study.record(self._config, self.root)
+            self.callback(self._forget_unused_study)
         return self
+
+    def _forget_unused_study(self) -> None:
+        if not directory.holds_work(self.root):
+            (self.root / study.RECORD).unlink(missing_ok=True)
 
     def _occupied(self) -> UsageError:
         path = for_shell(shown_path(self.root))
+        if study.is_resuming.get():
+            return UsageError(
+                f"The study's command no longer gives the trials in {path}. Undo any change to "
+                f"their settings, or delete {study.RECORD} there to finish only the open trials."
+            )
         return UsageError(
             f"{path} already holds a run, or files that a run would replace. "
             f"Choose another output_dir, or continue it: pgrun resume {path}"

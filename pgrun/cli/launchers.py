@@ -1,7 +1,6 @@
 """Fit Hydra's other launchers and sweepers to pgrun."""
 
 import os
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,8 +38,6 @@ def prepare_launch(
             value = OmegaConf.select(hydra, key)
             if getattr(value, "name", value) == theirs and f"hydra.{key}" not in typed:
                 OmegaConf.update(hydra, key, ours, force_add=True)
-    if plugin_name(hydra.sweeper) == "OptunaSweeper":
-        _make_study_repeatable(hydra.sweeper, root)
     if plugin_name(hydra.launcher) == "RayLauncher":
         _allow_existing_cluster(hydra.launcher.ray.init)
     # Launchers compose each job anew from these overrides, so the directory must be among them.
@@ -49,12 +46,6 @@ def prepare_launch(
     hydra.sweep.dir, hydra.mode = literal(root), RunMode.MULTIRUN
     hydra.runtime.output_dir = literal(root)
     return HydraContext(config_loader=composer.loader, callbacks=Callbacks(config))
-
-
-def _make_study_repeatable(sweeper: DictConfig, root: Path) -> None:
-    """A requeued study rebuilds itself by asking for the same trials, whose scores are on disk."""
-    if sweeper.storage is None and "seed" in sweeper.sampler and sweeper.sampler.seed is None:
-        sweeper.sampler.seed = zlib.crc32(os.fsencode(root))
 
 
 def _allow_existing_cluster(init: DictConfig) -> None:

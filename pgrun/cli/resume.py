@@ -1,6 +1,7 @@
 """`pgrun resume DIR [episodes=N] [device=cpu] [hydra/launcher=...]`"""
 
 import argparse
+import contextvars
 import dataclasses
 import itertools
 import os
@@ -11,7 +12,8 @@ from typing import Any
 
 import yaml
 
-from pgrun.cli.compose import Composer, own_hydra_state, typed_settings
+from pgrun.cli import study
+from pgrun.cli.compose import Composer, literal, own_hydra_state, typed_settings
 from pgrun.cli.outcome import RunResult, conclude
 from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
@@ -38,6 +40,13 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
     changes = _changes(arguments)
     if not directory.holds_work(root):
         raise UsageError(f"{root} holds no pgrun run.")
+    if not changes and (command := study.unfinished_command(root)):
+        if options.trust:
+            return _continue_study(root, [*command, *for_hydra])
+        say(
+            "This finishes only the study's open trials. For the rest, add --trust, which runs the "
+            f"command in {shown_path(root / study.RECORD)} and any code that it names."
+        )
 
     with directory.holding(root):
         directory.refuse_if_live(root)
@@ -89,6 +98,18 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
             runs = before
             directory.lay_out(root, [run for run in before if run.path not in undone])
         return _conclude(root, runs, undone)
+
+
+def _continue_study(root: Path, arguments: Sequence[str]) -> list[RunResult]:
+    from pgrun.cli.options import train_parser
+    from pgrun.cli.train import train
+
+    with directory.holding(root):
+        directory.refuse_if_live(root)
+    options = train_parser().parse_intermixed_args([*arguments, f"output_dir={literal(root)}"])
+    context = contextvars.copy_context()
+    context.run(study.is_resuming.set, True)
+    return context.run(train, options, fresh_process=True)
 
 
 def _train(root: Path, runs: Sequence[Run], envs: EnvCatalogue, for_hydra: Sequence[str]) -> None:
