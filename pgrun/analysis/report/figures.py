@@ -61,7 +61,7 @@ class Figure(PlainFigure):
             return rendered(self, "png")
 
 
-def rendered(figure: Figure, kind: str) -> bytes:
+def rendered(figure: PlainFigure, kind: str) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format=kind, dpi=150)
     return content.getvalue()
