@@ -9,11 +9,13 @@ from typing import Any
 from unittest.mock import patch
 
 import gymnasium as gym
-from timing import PGRUN, time_pgrun
+from timing import PGRUN, time_pgrun, with_pixels
 
 import pgrun
 
 SWEEP = "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2"
+NATURAL = "experiment=natural env=hopper critic.bootstrap=true steps=100000"
+IMAGES = "env=gym env.id=pixels:Pixels-v0 env.stateless=true updates=3"
 
 
 def share_inside_the_environment(line: str) -> float:
@@ -55,7 +57,9 @@ def peak_megabytes(line: str) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
         process, peak = (
-            subprocess.Popen([PGRUN, *line.split()], cwd=folder, stdout=subprocess.DEVNULL),
+            subprocess.Popen(
+                [PGRUN, *line.split()], cwd=folder, env=with_pixels(), stdout=subprocess.DEVNULL
+            ),
             0,
         )
         while process.poll() is None:
@@ -65,7 +69,7 @@ def peak_megabytes(line: str) -> float:
 
 
 def main() -> None:
-    for line in ("experiment=textbook env=lunarlander", "env=hopper steps=60000"):
+    for line in ("experiment=textbook env=lunarlander", "env=hopper steps=60000", NATURAL):
         share = share_inside_the_environment(line)
         print(
             f"{share:.0%} of training is in the environment: {line}",
@@ -89,6 +93,7 @@ def main() -> None:
         "experiment=textbook episodes=10000",
         "experiment=textbook episodes=10000 env.max_episode_steps=1e9 lr=1e-9",
         f"{SWEEP} num_seeds=16",
+        IMAGES,
     ):
         print(f"{peak_megabytes(line):6.0f} MB  {line}", flush=True)
 

@@ -27,6 +27,11 @@ class Timing:
         return self.steps / self.training_seconds
 
 
+def with_pixels() -> dict[str, str]:
+    """The variables under which a command can import pixels.py."""
+    return os.environ | {"PYTHONPATH": str(PEERS.parent)}
+
+
 def timed(
     arguments: Sequence[str], folder: str | None = None, **variables: str
 ) -> tuple[float, str]:
@@ -34,7 +39,7 @@ def timed(
     done = subprocess.run(
         arguments,
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(PEERS.parent)} | variables,
+        env=with_pixels() | variables,
         stdout=subprocess.PIPE,
         text=True,
         check=True,
