@@ -34,7 +34,7 @@ class Row:
 TEXTBOOK, JAX = "experiment=textbook", "jax_reinforce.py"
 IMAGES = "env=gym env.id=pixels:Pixels-v0 env.stateless=true steps=24000"
 A2C = "sb3_zoo.py a2c pixels:Pixels-v0 --steps 24000"
-TABLE = "env=gym env.id=FrozenLake8x8-v1 net=linear num_seeds=16 updates=200"
+TABLE = "env=gym env.id={} num_seeds=8 episodes_per_update=32 steps=20000"
 ROWS = {
     "one-jax": Row(TEXTBOOK, JAX, {"whole": 3, "training": 2}, repeats=7),
     "one-torch": Row(TEXTBOOK, "torch_reinforce.py", {"whole": 9}, repeats=1),
@@ -60,7 +60,14 @@ ROWS = {
         {"steps/s": 4}, repeats=1,
     ),
     "images": Row(IMAGES, A2C, {"steps/s": 1}, repeats=3),
-    "tables": Row(TABLE, f"{TABLE} env.compiled=false", {"steps/s": 10}, repeats=3),
+    **{
+        f"tables: {name}, {kind}": Row(line, f"{line} env.compiled=false", {"steps/s": floor}, repeats=3)
+        for name in ("FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
+        for kind, line, floor in (
+            ("tabular", f"{TABLE.format(name)} experiment=plain net=linear", 10),
+            ("general", TABLE.format(name), 0),
+        )
+    },
     "per-step": Row(f"{TEXTBOOK} update=per_step", TEXTBOOK, {"steps/s": 1 / 10}),
     "first-run": Row(TEXTBOOK, JAX, {"whole": 1 / 3}, repeats=3, compiles=True),
     "gpu": Row(

@@ -222,7 +222,7 @@ def flip_a_bit(content):
         ),
         (
             "checkpoint.safetensors",
-            lambda content: content.replace(b'format":"2', b'format":"9'),
+            lambda content: content.replace(b'format":"3', b'format":"9'),
             "Upgrade pgrun",
         ),
         ("config.yaml", lambda content: content.replace(b"format 3", b"format 9"), "Upgrade pgrun"),

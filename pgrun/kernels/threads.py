@@ -1,10 +1,11 @@
 """Share a kernel's work among threads. Kernels release the GIL, so the threads use real cores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Waking a thread costs about as much as this many multiply-adds.
@@ -15,6 +16,7 @@ class Threads:
     def __init__(self, count: int = 1) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(max(count - 1, 1))
+        self._all = ThreadPoolExecutor(count)
         self._side, self._started = ThreadPoolExecutor(1), list[Future[None]]()
 
     def share(
@@ -31,6 +33,10 @@ class Threads:
         futures = [self._pool.submit(job, thread, *bounds) for thread, bounds in others]
         return [job(0, *own[1]), *(future.result() for future in futures)]
 
+    def in_order(self, job: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """`map`, for large jobs. Whichever thread is free takes the next item."""
+        return (self._all.map if self.count > 1 and len(items) > 1 else map)(job, items)
+
     def start(self, job: Callable[[], None]) -> None:
         """Run `job` beside the caller's own work, if there is a core for it. `finish` waits for it."""
         if self.count > 1:
@@ -43,5 +49,6 @@ class Threads:
             self._started.pop().result()
 
     def close(self) -> None:
+        self._all.shutdown(cancel_futures=True)
         self._side.shutdown()
         self._pool.shutdown()

@@ -1,10 +1,15 @@
 """The pieces that the built-in torch networks share."""
 
+import functools
+from collections.abc import Callable
 from itertools import pairwise
 
 from torch import nn
 
-ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": functools.partial(nn.ReLU, inplace=True),
+    "tanh": nn.Tanh,
+}
 
 
 def dense_layers(sizes: list[int], activation: str) -> list[nn.Module]:

@@ -11,7 +11,7 @@ from pgrun.state import State
 # Standardised observations are clipped to this many deviations.
 CLIP = 10.0
 COUNT, MEAN, VARIANCE = range(3)
-_BLOCK = 256
+_BLOCK, _MOST_PICTURES = 256, 512
 
 
 @inlined
@@ -76,6 +76,11 @@ class Normaliser:
         """Values that are not float32 are one run's."""
         if not self.size:
             return
+        if (
+            self._channels is not None
+        ):  # a few hundred pictures tell a channel's moments well enough
+            values = np.ascontiguousarray(values[:: -(-len(values) // _MOST_PICTURES) or 1])
+            layout = Layout(np.array([len(values)]), np.ones(1, np.int64))
         if values.dtype == np.float32:
             _merge(layout, values, self.moments, self.shift, self.scale)
         else:

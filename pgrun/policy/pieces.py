@@ -5,6 +5,7 @@ changes no result.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import TypeVar
@@ -12,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from pgrun.kernels.each import Layout
-from pgrun.kernels.threads import WORTH_A_THREAD, Threads
+from pgrun.kernels.threads import Threads
 from pgrun.policy.network import Act, Network, Wrapped
 from pgrun.state import State
 
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 
 # In multiply-adds: the size of a piece when learning, and when acting.
 _LEARNING_WORK, _ACTING_WORK = 2**28, 2**25
-_FEWEST_STEPS, _MOST_STEPS, _FEWEST_ACTING = 128, 2**16, 4
+_FEWEST_STEPS, _MOST_STEPS, _FEWEST_ACTING = 64, 2**16, 4
 _COST_OF_AN_INPUT = 100  # so that a cheap network on huge images gets small pieces too
 
 
@@ -32,42 +33,51 @@ class InPieces(Wrapped):
         cost, self._threads = max(network.step_cost, _COST_OF_AN_INPUT * input_size), threads
         self._learning_steps = scale * min(max(_LEARNING_WORK // cost, _FEWEST_STEPS), _MOST_STEPS)
         self._acting_steps = scale * max(_ACTING_WORK // cost, _FEWEST_ACTING)
-        self._for_thread = functools.cache(lambda thread: network.twin() if thread else network)
+        self._twins: dict[int, Network] = {}  # by thread
+        self._caller = threading.get_ident()
 
     def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:
-        def job(thread: int, rows: slice, part: Layout) -> np.ndarray:
-            return self._for_thread(thread).forward(np.asarray(inputs[rows]), part)
+        def job(rows: slice, part: Layout) -> np.ndarray:
+            return self._own().forward(np.asarray(inputs[rows]), part)
 
         return np.concatenate([*self._each(job, self._cut(layout))])
 
     def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
-        def job(thread: int, rows: slice, part: Layout) -> np.ndarray:
-            return self._for_thread(thread).vjp(np.asarray(inputs[rows]), part, slopes[rows])
+        def job(rows: slice, part: Layout) -> np.ndarray:
+            return self._own().vjp(np.asarray(inputs[rows]), part, slopes[rows])
 
         return functools.reduce(np.ndarray.__iadd__, self._each(job, self._cut(layout)))
 
     def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
-        def job(thread: int, rows: slice, part: Layout) -> np.ndarray:
-            return self._for_thread(thread).jvp(np.asarray(inputs[rows]), part, direction)
+        def job(rows: slice, part: Layout) -> np.ndarray:
+            return self._own().jvp(np.asarray(inputs[rows]), part, direction)
 
         return np.concatenate([*self._each(job, self._cut(layout))])
 
     def frozen(self) -> Act:
-        actors = functools.cache(lambda thread: self._for_thread(thread).frozen())
+        whole, actor_of = self.inner.frozen(), functools.cache(lambda network: network.frozen())
 
         def act(
             inputs: np.ndarray, layout: Layout, memory: np.ndarray
         ) -> tuple[np.ndarray, np.ndarray]:
             if len(inputs) <= self._acting_steps:
-                return actors(0)(inputs, layout, memory)
+                return whole(inputs, layout, memory)
             results = self._each(
-                lambda thread, rows, part: actors(thread)(inputs[rows], part, memory[rows]),
+                lambda rows, part: actor_of(self._own())(inputs[rows], part, memory[rows]),
                 _even_pieces(len(inputs), self._acting_steps),
             )
             outputs, features = zip(*results, strict=True)
             return np.concatenate(outputs), np.concatenate(features)
 
         return act
+
+    def _own(self) -> Network:
+        """The network that this thread may use."""
+        if self._threads.count == 1 or (thread := threading.get_ident()) == self._caller:
+            return self.inner
+        if thread not in self._twins:
+            self._twins[thread] = self.inner.twin()
+        return self._twins[thread]
 
     def _cut(self, layout: Layout) -> list[tuple[slice, Layout]]:
         if not self.has_memory:
@@ -84,20 +94,13 @@ class InPieces(Wrapped):
         ]
 
     def _each(
-        self, job: Callable[[int, slice, Layout], Result], pieces: list[tuple[slice, Layout]]
+        self, job: Callable[[slice, Layout], Result], pieces: list[tuple[slice, Layout]]
     ) -> Iterator[Result]:
-        """In order, with one piece for each thread at a time."""
-        for first in range(0, len(pieces), self._threads.count):
-            now = pieces[first : first + self._threads.count]
-            yield from self._threads.share(
-                lambda thread, index, _: job(thread, *now[index]),  # noqa: B023 (called at once)
-                len(now),
-                len(now) * WORTH_A_THREAD,
-            )
+        return self._threads.in_order(lambda piece: job(*piece), pieces)
 
     def load_state(self, state: State) -> None:
         super().load_state(state)
-        self._for_thread.cache_clear()  # twins have their own copies of what is not trained
+        self._twins.clear()  # they have their own copies of what is not trained
 
 
 def _even_pieces(steps: int, most: int) -> list[tuple[slice, Layout]]:

@@ -77,9 +77,11 @@ class TorchNetwork(Network):
         own = torch.as_tensor(slopes[:, :computed], device=self._device)
         parts = torch.autograd.grad(outputs, self._tensors, own, materialize_grads=True)
         gradient = np.zeros(self.parameters.shape, np.float32)
-        gradient[:, self._trained] = (
-            torch.cat([p.reshape(runs, -1) for p in parts], 1).cpu().numpy()
+        places = torch.from_numpy(gradient[:, self._trained]).split(
+            [p.numel() // runs for p in parts], 1
         )
+        for place, part in zip(places, parts, strict=True):
+            place.copy_(part.reshape(runs, -1))
         sums = add_rows(layout, slopes, np.zeros((runs, slopes.shape[1]), np.float32))
         gradient[:, self._constant] = sums[:, computed:]
         return gradient

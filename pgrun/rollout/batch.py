@@ -1,5 +1,6 @@
 """A batch of whole episodes from every run of a population: what rollouts make and estimators read."""
 
+import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from pgrun.config.schema import MAX_BATCH_VALUES
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, take
+
+_LARGE_BYTES = 2**20
 
 
 class Batch(NamedTuple):
@@ -40,6 +43,15 @@ class Batch(NamedTuple):
         chosen = Layout(self.lengths[episodes], counts)
         offsets = (self.layout.first_steps[episodes] - chosen.first_steps).repeat(chosen.lengths)
         return take(self, offsets + np.arange(len(offsets)), episodes)._replace(counts=counts)
+
+
+def on_own_pages(part: Batch) -> Batch:
+    """With large observations in memory that the system gets back at once. malloc would keep it."""
+    if (seen := part.observations).nbytes < _LARGE_BYTES:
+        return part
+    pages = np.frombuffer(mmap.mmap(-1, seen.nbytes, access=mmap.ACCESS_COPY), seen.dtype)
+    pages[:] = seen.ravel()
+    return part._replace(observations=pages.reshape(seen.shape))
 
 
 def join(parts: list[Batch], counts: np.ndarray) -> Batch:

@@ -17,7 +17,7 @@ from pgrun.policy.distribution import Sampler
 from pgrun.policy.network import Act
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episode_keys
-from pgrun.rollout.batch import Batch, empty_batch
+from pgrun.rollout.batch import Batch, empty_batch, on_own_pages
 from pgrun.rollout.episode_queue import EpisodeQueue
 from pgrun.rollout.gym_episode import EpisodeWriter
 from pgrun.state import State
@@ -89,8 +89,10 @@ class LockstepPlayer(GymPlayer):
 
     def __init__(self, policy: Policy, env: EnvFacts, sampler: Sampler) -> None:
         super().__init__(policy, env, sampler)
-        room = env, 1, 1, policy.network.feature_size, policy.stored_dtype
-        self._writer = functools.cache(lambda _: EpisodeWriter(env, sampler, empty_batch(*room)))
+        self._room = env, 1, 1, policy.network.feature_size, policy.stored_dtype
+        self._writer = functools.cache(
+            lambda _: EpisodeWriter(env, sampler, empty_batch(*self._room))
+        )
         self._layout = functools.cache(lambda steps: Layout.of_runs(np.array([steps])))
 
     def width(self, request: Request, run: int, index: int) -> int:
@@ -126,8 +128,11 @@ class LockstepPlayer(GymPlayer):
             self._play_together(act, [*zip(writers, episodes, strict=True)])
             for index, writer in zip(chosen, writers, strict=True):
                 rows = np.arange(writer.log.lengths[0])
-                played.append(Played([index], take(writer.log, rows, np.arange(1))))
+                played.append(Played([index], on_own_pages(take(writer.log, rows, np.arange(1)))))
                 steps += len(rows)
+        if self.policy.defers:  # learning needs the room that these logs take
+            for slot in range(self._writer.cache_info().currsize):
+                self._writer(slot).write_into(empty_batch(*self._room))
         return played
 
     def _play_together(self, act: Act, going: list[tuple[EpisodeWriter, Iterator[int]]]) -> None:

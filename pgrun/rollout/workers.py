@@ -15,7 +15,7 @@ from pgrun.envs.instance import Instance
 from pgrun.errors import UsageError
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
-from pgrun.rollout.batch import Batch, join
+from pgrun.rollout.batch import Batch, join, on_own_pages
 from pgrun.rollout.episode_queue import EpisodeQueue, Progress
 from pgrun.rollout.gym_player import GymPlayer, Instances, Played, make_player
 from pgrun.state import State
@@ -112,7 +112,7 @@ def _reply(child: Child) -> Played | None:
         reply = child.pipe.recv() if child.pipe.poll() else reply
     if isinstance(reply, Exception):
         raise reply
-    return reply
+    return reply and reply._replace(batch=on_own_pages(reply.batch))
 
 
 def _serve(
