@@ -20,6 +20,8 @@ class InfoReader:
         return [self._number(info or {}, key) for key in self._keys]
 
     def _number(self, info: Mapping[str, Any], key: str) -> float:
+        if isinstance(value := info.get(key), (float, int)):  # by far the most usual
+            return float(value)
         if (value := _look_up(info, key)) is None:
             if key not in self._mentioned:
                 self._mentioned.add(key)

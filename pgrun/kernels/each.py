@@ -134,9 +134,15 @@ def take(arrays: Any, steps: np.ndarray, episodes: np.ndarray | None = None) -> 
     """A NamedTuple with only these rows of its PerStep and PerEpisode fields."""
     rows = {"[_steps]": steps, "[_episodes]": episodes}
     return arrays._make([
-        value if (chosen := rows.get(cut)) is None else value.take(chosen, 0)
+        value if (chosen := rows.get(cut)) is None else _rows_of(value, chosen)
         for value, cut in zip(arrays, _cuts_of(arrays.__class__), strict=True)
     ])  # fmt: skip
+
+
+def _rows_of(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    if array.size or array.ndim == 1:
+        return array.take(chosen, 0)
+    return np.empty((len(chosen), array.shape[1]), array.dtype)  # `take` would still visit each row
 
 
 @functools.cache

@@ -94,7 +94,7 @@ class EpisodeWriter:
         is_discrete = isinstance(self._env.action_space, gym.spaces.Discrete)
         env_key, self._rng[0] = keys
         observation, info = instance.reset(env_key)
-        rewards, terminated, room = [], False, 0
+        rewards, terminated, room, is_vector = [], False, 0, self._is_vector
         for row in range(first_row, first_row + (limit or ENDLESS_STEPS)):
             if row >= room:
                 if row == len(self.log.rewards):
@@ -103,12 +103,12 @@ class EpisodeWriter:
                     self.log.observations.shape,
                     self.log.observations.reshape(-1).data,
                 )
-            if self._is_vector:
+            if is_vector:
                 try:  # it checks the shape and dtype and copies, in half of NumPy's time
                     numbers[row * size : row * size + size] = observation
                 except (TypeError, ValueError, NotImplementedError):
-                    self._is_vector = False
-            if not self._is_vector:
+                    is_vector = self._is_vector = False
+            if not is_vector:
                 self._store(self._flatten(observation), row)
             if has_mask:
                 self.log.allowed[row] = instance.mask(observation, info)
