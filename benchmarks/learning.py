@@ -25,7 +25,13 @@ RECIPES = {
     "env=inverted_pendulum": (3, 950),
     "env=halfcheetah": (3, 900),
     "env=hopper": (3, 800),
-    "experiment=natural env=hopper": (3, 2500),
+    "env=cartpole_positions stop_at=475": (10, 475),
+    "experiment=natural env=hopper critic.bootstrap=true": (3, 2500),
+    "experiment=natural env=walker2d critic.bootstrap=true": (3, 3300),
+    "experiment=clipped env=halfcheetah gamma=0.98 critic.bootstrap=true net.activation=relu": (
+        3,
+        5000,
+    ),
     "experiment=natural env=lunarlander gamma=0.999": (3, 250),
 }
 
