@@ -13,7 +13,8 @@ run: $(VENV)/.installed ## Install, then train. Other settings: make run ARGS="n
 	$(BIN)/pgrun $(ARGS)
 
 test: .venv-dev/.installed ## Install the test tools, then run the tests
-	.venv-dev/bin/pytest -n auto --maxprocesses 4
+	.venv-dev/bin/python -m compileall -q pgrun hydra_plugins  # or each command that a test starts may do it
+	.venv-dev/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv-dev/.installed ## Check style and types
 	.venv-dev/bin/ruff check .
@@ -55,7 +56,8 @@ $(VENV)/.mujoco: $(VENV)/.box2d
 	$(call install,--editable '.[mujoco]')
 
 .venv-dev/.installed: pyproject.toml constraints.txt
-	$(call install,--editable '.[dev]')
+	$(call install,--no-compile --editable '.[dev]')
+	-$(@D)/bin/python -m compileall -qq -j0 -x '/tests?/' $(@D)/lib  # as pip would, but on every core
 
 .venv-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
 	$(call install,--requirement $<)

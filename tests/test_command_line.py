@@ -310,7 +310,7 @@ def test_without_a_terminal_progress_is_plain_lines(command, monkeypatch):
 
 
 def test_two_first_runs_compile_at_once_and_the_next_does_not():
-    line = "updates=3 plot=false output_dir="
+    line = "experiment=plain net.compiled=false env.compiled=false updates=3 plot=false output_dir="
     environment = {"NUMBA_CACHE_DIR": str(Path("cache").absolute())}
     with ThreadPoolExecutor() as pool:
         first = list(pool.map(lambda name: shell(line + name, env=environment), "ab"))

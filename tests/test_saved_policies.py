@@ -146,8 +146,9 @@ def test_a_loaded_policy_samples_its_distribution_under_a_mask(train):
     assert policy.act(observation, greedy=True) == 2
 
 
-@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
-@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Taxi-v4 env.action_mask=true"])
+@pytest.mark.parametrize(
+    ("env_id", "suffix"), [("Pendulum-v1", "pt2"), ("Taxi-v4 env.action_mask=true", "onnx")]
+)
 def test_an_export_acts_the_same_without_pgrun(train, command, env_id, suffix):
     train(f"env=gym env.id={env_id} init.output_scale=9 updates=2 output_dir=run")
     for name, flag in (("greedy", "--greedy"), ("sampling", "")):

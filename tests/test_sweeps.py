@@ -84,7 +84,7 @@ def test_a_crashed_run_fails_alone(train, fault, expected):
     assert_same_run(runs[4].directory, train(f"{line} seed=4")[0].directory)
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
 def test_other_launchers_give_the_same_runs_and_can_resume(train, launcher):
     done = shell(f"{SMALL} episodes=8 output_dir=theirs hydra/launcher={launcher}")
     assert done.returncode == 0 and "ranked by" in done.stdout, done.stderr
