@@ -75,10 +75,8 @@ def _figure(title: str, results: Sequence[Noise]) -> Figure:
     figure = Figure((12, 1.4 + 0.26 * len(results)))
     figure.suptitle(f"{title}, with 95% intervals", fontsize=11)
     kinds = list(dict.fromkeys(result.returns for result in results))
-    colours, rows = (
-        [COLOURS[kinds.index(result.returns)] for result in results],
-        np.arange(len(results)),
-    )
+    colours = [COLOURS[kinds.index(result.returns)] for result in results]
+    rows = np.arange(len(results))
     panels = figure.subplots(1, len(_MEASURES), sharey=True)
     for axes, (name, label) in zip(panels, _MEASURES.items(), strict=True):
         values, lows, highs = np.array([getattr(result, name) for result in results]).T

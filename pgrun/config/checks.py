@@ -18,9 +18,8 @@ def parameter_count(settings: Settings, env: EnvFacts) -> int:
     net, size = settings.net, env.observation_size
     size = min(16 * size, _MOST_FROM_CONVOLUTIONS) if net.name == "conv" else size
     networks = [] if net.target else [[size, *net.hidden, env.actions.outputs]]
-    networks += (
-        [[*[size, *net.hidden][-2:], *net.hidden[-1:]]] * 3 * (net.name == "gru")
-    )  # its gates
+    if net.name == "gru":  # each of its three gates reads the layer below, and the memory
+        networks += [[*[size, *net.hidden][-2:], *net.hidden[-1:]]] * 3
     networks += [[size, *settings.critic.hidden, 1]] if settings.has_critic else []
     return sum((inputs + 1) * outputs for sizes in networks for inputs, outputs in pairwise(sizes))
 

@@ -27,11 +27,9 @@ def reset(state: np.ndarray, rng: np.ndarray, table: Any) -> None:
 
 
 def step(state: np.ndarray, action: np.ndarray, rng: np.ndarray, table: Any) -> tuple[float, bool]:
-    outcomes, drawn, which = (
-        table.outcomes[int(state[0]), int(action[0])],
-        uniform(rng, 0.0, 1.0),
-        0,
-    )
+    outcomes = table.outcomes[int(state[0]), int(action[0])]
+    drawn = uniform(rng, 0.0, 1.0)
+    which = 0
     while outcomes[which, CUMULATIVE] <= drawn:
         which += 1
     state[0] = outcomes[which, NEXT_STATE]

@@ -30,10 +30,8 @@ def _kl(
         old, new, mask, first = before[step], after[step], allowed[step], 0
         for count in options:
             stop = first + count
-            old_total, new_total = (
-                _log_total(old, mask, first, stop),
-                _log_total(new, mask, first, stop),
-            )
+            old_total = _log_total(old, mask, first, stop)
+            new_total = _log_total(new, mask, first, stop)
             for k in range(first, stop):
                 log_p = masked_logit(old, mask, k) - old_total
                 total += math.exp(log_p) * (log_p - (masked_logit(new, mask, k) - new_total))

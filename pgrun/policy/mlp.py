@@ -137,11 +137,9 @@ def _lay_out(sizes: list[int], constants: int) -> tuple[np.ndarray, np.ndarray]:
     """The table of layers, and where torch's parameters lie among ours."""
     layers = np.zeros(len(sizes), LAYER)
     widths = [_padded(size) for size in (*sizes[:-1], sizes[-1] + constants)]
-    layers["inputs"], layers["width"], layers["column"] = (
-        sizes,
-        widths,
-        np.cumsum([0, *widths[:-1]]),
-    )
+    layers["inputs"] = sizes
+    layers["width"] = widths
+    layers["column"] = np.cumsum([0, *widths[:-1]])
     columns, start = [], 0
     for index, (fan_in, fan_out) in enumerate(pairwise(sizes)):
         unit, source = np.ogrid[:fan_out, :fan_in]

@@ -91,9 +91,8 @@ class ModuleNetwork(TorchNetwork):
     def step(
         self, inputs: Tensor, layout: Layout, memory: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        inputs = (
-            inputs.clone() if self._is_users else inputs
-        )  # `images /= 255` would edit the batch
+        if self._is_users:  # whose `images /= 255` would edit the batch
+            inputs = inputs.clone()
         # cuDNN will not differentiate a recurrent layer in eval mode.
         with (
             torch.backends.cudnn.flags(enabled=False)

@@ -62,10 +62,8 @@ class Normaliser:
 
     def __init__(self, runs: int, size: int, channels: np.ndarray | None = None) -> None:
         self.size, self.moments, self._channels = size, np.zeros((runs, 3, size)), channels
-        self.shift, self.scale = (
-            np.zeros((runs, size), np.float32),
-            np.ones((runs, size), np.float32),
-        )
+        self.shift = np.zeros((runs, size), np.float32)
+        self.scale = np.ones((runs, size), np.float32)
 
     def __call__(self, values: np.ndarray, layout: Layout) -> np.ndarray:
         if not self.size:
@@ -76,9 +74,8 @@ class Normaliser:
         """Values that are not float32 are one run's."""
         if not self.size:
             return
-        if (
-            self._channels is not None
-        ):  # a few hundred pictures tell a channel's moments well enough
+        if self._channels is not None:
+            # A few hundred pictures tell a channel's moments well enough.
             values = np.ascontiguousarray(values[:: -(-len(values) // _MOST_PICTURES) or 1])
             layout = Layout(np.array([len(values)]), np.ones(1, np.int64))
         if values.dtype == np.float32:

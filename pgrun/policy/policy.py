@@ -103,10 +103,8 @@ class Policy:
         """It shares this policy's arrays, so it follows every update."""
         network, normaliser = self.network, self.normaliser
         assert isinstance(network, CompiledMlp)
-        mlp, room = (
-            network.for_thread(thread),
-            np.empty((MOST_AT_ONCE, normaliser.size), np.float32),
-        )
+        mlp = network.for_thread(thread)
+        room = np.empty((MOST_AT_ONCE, normaliser.size), np.float32)
         return CompiledPolicy(mlp, network.parameters, normaliser.shift, normaliser.scale, room)
 
     def frozen(self) -> Act:

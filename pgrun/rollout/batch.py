@@ -16,9 +16,7 @@ _LARGE_BYTES = 2**20
 class Batch(NamedTuple):
     """Steps lie end to end, ordered by run, then episode, then time."""
 
-    observations: (
-        PerStep  # [steps, observation size]: float32, or for a torch module, small integers
-    )
+    observations: PerStep  # [steps, size]: float32, or for a torch module, small integers
     actions: PerStep  # [steps, action size]: as sampled, before scaling and clipping
     outputs: PerStep  # what the network gave when it acted
     features: PerStep  # its memory after the step, or other values for the critic; often no columns

@@ -120,10 +120,8 @@ class CompiledRollout(_DynamicsRollout):
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
         assert isinstance(policy.network, CompiledMlp)
-        self._threads, self._step_cost = (
-            policy.network.threads,
-            policy.network.step_cost + _STEP_COST,
-        )
+        self._threads = policy.network.threads
+        self._step_cost = policy.network.step_cost + _STEP_COST
         self._for_thread = functools.cache(
             lambda thread: (_Buffers(env, self._parameters), policy.compiled(thread))
         )

@@ -99,10 +99,8 @@ class EpisodeWriter:
             if row >= room:
                 if row == len(self.log.rewards):
                     self.write_into(enlarged(self._env, self.log, row + 1, 0))
-                (room, size), numbers = (
-                    self.log.observations.shape,
-                    self.log.observations.reshape(-1).data,
-                )
+                room, size = self.log.observations.shape
+                numbers = self.log.observations.reshape(-1).data
             if is_vector:
                 try:  # it checks the shape and dtype and copies, in half of NumPy's time
                     numbers[row * size : row * size + size] = observation

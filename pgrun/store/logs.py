@@ -106,10 +106,8 @@ class RunLog:
     def append(self, rows: LogRows, seconds: float) -> None:
         """Log what happened in the last `seconds`."""
         returns, lengths, _, counts, tags, metrics = rows
-        numbers, steps = (
-            self._episodes + 1 + np.arange(len(returns)),
-            self._steps + lengths.cumsum(),
-        )
+        numbers = self._episodes + 1 + np.arange(len(returns))
+        steps = self._steps + lengths.cumsum()
         info = self._info_columns(rows.info)
         cells = [numbers, steps, returns, lengths, *info.T]
         self._append(EPISODES, _rows("%d,%d,%.12g,%d" + ",%.12g" * info.shape[1], cells))

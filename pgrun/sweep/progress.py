@@ -126,9 +126,8 @@ class Display:
         paths = [run.path for piece in pieces for run in piece.runs]
         self._rows = {path: row for row, path in enumerate(paths)}
         self._table = np.zeros((4, len(paths)))  # as in Progress
-        self._at_start = np.full(
-            (2, len(paths)), np.nan
-        )  # share done and steps, when first heard of
+        # Each run's share done and steps, as in its first report.
+        self._at_start = np.full((2, len(paths)), np.nan)
         self._is_compiling = False
         self._said: set[str] = set()
         self._began = self._printed = time.monotonic()

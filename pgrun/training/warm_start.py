@@ -30,9 +30,8 @@ def warm_start(population: Population, origins: Mapping[int, Origin]) -> None:
                 tensors |= {k: v for k, v in saved.tensors.items() if k.startswith(_CRITIC)}
             else:
                 notify("The critic starts afresh, since the saved one has other layers or inputs.")
-        if isinstance(
-            population.rollout, GymRollout
-        ):  # a run whose wrappers keep state trains alone
+        # A run whose wrappers keep state trains alone.
+        if isinstance(population.rollout, GymRollout):
             population.rollout.wrappers_state = saved.tensors.get("environment/state")
         for name in tensors.keys() & state.keys():
             state[name][row] = tensors[name]

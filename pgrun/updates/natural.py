@@ -16,12 +16,10 @@ _TRIES, _AIMED_TRIES = 10, 3
 
 def fisher_product(objective: Objective, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """F v = Jᵀ M J v, where J is the network's Jacobian and M the KL's curvature in its outputs."""
-    network, inputs, layout, terms = (
-        objective.network,
-        objective.inputs,
-        objective.layout,
-        objective.terms,
-    )
+    network = objective.network
+    inputs = objective.inputs
+    layout = objective.layout
+    terms = objective.terms
     changes = network.jvp(inputs, layout, vector)
     times_curvature(layout, terms.options, terms.allowed, outputs, changes)
     return network.vjp(inputs, layout, changes)
@@ -79,11 +77,9 @@ def _backtrack(
     Returns the KL of the step taken.
     """
     parameters, terms, layout = objective.network.parameters, objective.terms, objective.layout
-    start, old_log_probs, runs = (
-        parameters.copy(),
-        terms.log_probs.copy(),
-        layout.runs.repeat(layout.lengths),
-    )
+    start = parameters.copy()
+    old_log_probs = terms.log_probs.copy()
+    runs = layout.runs.repeat(layout.lengths)
 
     def surrogate(outputs: np.ndarray) -> np.ndarray:
         """(1/N) Σ (w π′/π + β H), whose gradient at the start is g."""

@@ -61,10 +61,8 @@ def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcome
 class _RulePlayer:
     def __init__(self, rule: Rule, env: EnvFacts, instance: Instance) -> None:
         self._rule, self._env, self._instance = rule, env, instance
-        self._adapter, self._space = (
-            ActionAdapter(env.action_space),
-            copy.deepcopy(env.action_space),
-        )
+        self._adapter = ActionAdapter(env.action_space)
+        self._space = copy.deepcopy(env.action_space)
         self._first_logits = env.actions.options.cumsum() - env.actions.options
         # A rule's random draws must not change the environment's, if it may use the global generators.
         self._is_guarded = rule.function and not all(map(is_known_stateless, layers(instance.env)))

@@ -162,11 +162,9 @@ class Value(Baseline):
                 self.context.backend.threads.start(lambda: self._learn(objective, outputs))
             else:
                 self._learn(objective, outputs)
-        shift, scale, losses = (
-            self._targets.shift,
-            self._targets.scale,
-            np.zeros((len(self._rates), 1)),
-        )
+        shift = self._targets.shift
+        scale = self._targets.scale
+        losses = np.zeros((len(self._rates), 1))
         return {"critic_loss": _loss(batch.layout, returns, shift, scale, outputs, losses)[:, 0]}
 
     def _learn(self, whole: Objective, first_outputs: np.ndarray) -> None:
