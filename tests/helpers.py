@@ -112,12 +112,14 @@ def assert_same_run(first, second, budget_differs=False):
     for name in ("episodes.csv", "updates.csv"):
         assert Path(first, name).read_bytes() == Path(second, name).read_bytes(), name
     one, other = read_checkpoint(Path(first)), read_checkpoint(Path(second))
-    marks = [{k: (v.episodes, v.recent_return) for k, v in c.kept.items()} for c in (one, other)]
-    labels = one.kept.keys() & other.kept.keys()
+    marks = [
+        {k: (v.episodes, v.recent_return) for k, v in c.snapshots.items()} for c in (one, other)
+    ]
+    labels = one.snapshots.keys() & other.snapshots.keys()
     assert {"0", "best"} <= labels and all(marks[0][label] == marks[1][label] for label in labels)
     assert budget_differs or marks[0] == marks[1]
     pairs = [(one.tensors, other.tensors)]
-    pairs += [(one.kept[label].tensors, other.kept[label].tensors) for label in labels]
+    pairs += [(one.snapshots[label].tensors, other.snapshots[label].tensors) for label in labels]
     for ours, theirs in pairs:
         assert ours.keys() == theirs.keys()
         for name in ours.keys() - {"estimator/baseline/table"}:  # as wide as the population needed

@@ -108,9 +108,9 @@ def test_initial_weights_follow_torch_linear():
 )  # fmt: skip
 def test_scores_and_entropy_slopes_match_autograd(parts, is_masked, factors, seed):
     space, rng = ActionAdapter(spaces.Tuple(parts)).actions, np.random.default_rng(seed)
-    outputs = random(space.outputs + space.reals, seed=seed) * 1.5
+    outputs = random(space.outputs + space.continuous, seed=seed) * 1.5
     taken = rng.integers(space.options)
-    action = np.r_[taken, rng.normal(size=space.reals)].astype(np.float32)
+    action = np.r_[taken, rng.normal(size=space.continuous)].astype(np.float32)
     allowed = rng.random(space.logits) < (0.5 if is_masked else 1)
     allowed[space.options.cumsum() - space.options + taken] = True
 
@@ -125,7 +125,7 @@ def test_scores_and_entropy_slopes_match_autograd(parts, is_masked, factors, see
     np.testing.assert_allclose(results, [log_prob.item(), entropy.item()], rtol=1e-5, atol=1e-5)
 
     # The reference itself, against torch's own distributions.
-    logits, means, log_std = leaf[0].split([space.logits, space.reals, space.reals])
+    logits, means, log_std = leaf[0].split([space.logits, space.continuous, space.continuous])
     choices = (
         logits.masked_fill(torch.tensor(~allowed), -torch.inf).split(space.options.tolist())
         if space.logits

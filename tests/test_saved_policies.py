@@ -46,7 +46,7 @@ def test_eval_of_a_sweep_equals_each_run_alone(train, command, refusal):
 
 def test_the_best_policy_survives_a_collapse(train, command):
     runs = train("experiment=textbook lr=0.02 num_seeds=16 episodes=600")
-    peaks = [read_checkpoint(run.directory).kept["best"].recent_return for run in runs]
+    peaks = [read_checkpoint(run.directory).snapshots["best"].recent_return for run in runs]
     collapsed = max(zip(runs, peaks, strict=True), key=lambda pair: pair[1] - pair[0].final_return)[
         0
     ].directory

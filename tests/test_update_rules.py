@@ -29,7 +29,7 @@ def setting_up(line):
     population = population_for(f"experiment=plain net.hidden=[3,2] init.std=0.6 {line}")
     policy = population.policy
     batch = policy.as_seen(population.collect())
-    layers, reals = policy.network.module(0).double(), policy.actions.reals
+    layers, reals = policy.network.module(0).double(), policy.actions.continuous
     shapes = {name: value.shape for name, value in layers.named_parameters()}
 
     def outputs_at(theta):
@@ -46,7 +46,9 @@ def setting_up(line):
 
 def torchs_kl(space, allowed, before, after):
     def parts(outputs):
-        logits, means, log_std = outputs.split([space.logits, space.reals, space.reals], 1)
+        logits, means, log_std = outputs.split(
+            [space.logits, space.continuous, space.continuous], 1
+        )
         if allowed.size:
             logits = logits.masked_fill(torch.tensor(~allowed), -50)
         choices = [Categorical(logits=own) for own in logits.split(space.options.tolist(), 1)]

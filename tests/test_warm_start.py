@@ -18,7 +18,7 @@ def tensors(folder):
 
 
 def first_policy(folder):
-    return read_checkpoint(Path(folder)).kept["0"].tensors
+    return read_checkpoint(Path(folder)).snapshots["0"].tensors
 
 
 def test_it_takes_the_policy_normaliser_and_critic_under_another_recipe(train):
@@ -40,7 +40,8 @@ def test_each_seed_starts_from_its_own_at_the_chosen_checkpoint(train, refusal):
     train(f"{STILL} init.from=a_1,b_2 init.checkpoint=40 num_seeds=2 cores=1 output_dir=new")
     for seed in ("seed_0", "seed_1"):
         np.testing.assert_equal(
-            first_policy(f"new/{seed}"), read_checkpoint(Path("a_1,b_2", seed)).kept["40"].tensors
+            first_policy(f"new/{seed}"),
+            read_checkpoint(Path("a_1,b_2", seed)).snapshots["40"].tensors,
         )
     assert "no checkpoint for seed 2" in refusal(f"{STILL} init.from=a_1,b_2 num_seeds=3")
 

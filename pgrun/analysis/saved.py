@@ -16,10 +16,10 @@ from pgrun.rollout.base import Rollout
 from pgrun.rollout.choose import make_rollout
 from pgrun.rollout.gym_rollout import GymRollout
 from pgrun.state import State, within
-from pgrun.store.checkpoint import Kept, check_fit, read_checkpoint, rows_of
+from pgrun.store.checkpoint import Snapshot, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
-from pgrun.store.kept import choose
 from pgrun.store.run import Run, run_paths
+from pgrun.store.snapshots import choose
 from pgrun.system.processes import usable_cores
 from pgrun.text import shown_path
 
@@ -27,7 +27,7 @@ from pgrun.text import shown_path
 @dataclasses.dataclass(frozen=True)
 class Saved:
     run: Run  # with the checkpoint's own settings
-    kept: Kept
+    snapshot: Snapshot
     environment: State  # as it was at the latest checkpoint
     spaces: str | None = None  # as in the checkpoint
 
@@ -37,8 +37,8 @@ def open_saved(folder: os.PathLike[str], which: str, trust: bool) -> Saved:
     checkpoint = read_checkpoint(path)
     check_trust(checkpoint.settings, path, trust)
     environment = within("environment", checkpoint.tensors)
-    kept = choose(checkpoint, which)
-    return Saved(Run(path, checkpoint.settings), kept, environment, checkpoint.spaces)
+    snapshot = choose(checkpoint, which)
+    return Saved(Run(path, checkpoint.settings), snapshot, environment, checkpoint.spaces)
 
 
 def open_only_run(directory: str | os.PathLike[str], which: str, trust: bool) -> Saved:
@@ -57,8 +57,8 @@ def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
     check(settings, env)  # a checkpoint can name any size
     check_spaces_fit(saved.spaces, env.spaces, shown_path(saved.run.path))
     policy = Policy([settings], env, Backend(settings, "cpu", threads))
-    check_fit(saved.run.path, saved.kept.tensors, *rows_of(policy.state(), np.array([0])))
-    policy.load_state({name: value[None] for name, value in saved.kept.tensors.items()})
+    check_fit(saved.run.path, saved.snapshot.tensors, *rows_of(policy.state(), np.array([0])))
+    policy.load_state({name: value[None] for name, value in saved.snapshot.tensors.items()})
     return policy
 
 

@@ -48,7 +48,7 @@ class TrainedPolicy(nn.Module):
         self._normalises = bool(policy.normaliser.size)
         (parameters,) = policy.state()["network/parameters"]
         buffers = {
-            "log_std": parameters[len(parameters) - self.actions.reals :],
+            "log_std": parameters[len(parameters) - self.actions.continuous :],
             "mapping": np.array(
                 [self.actions.mapping[name] for name in ("centre", "scale", "low", "high")]
             ),
@@ -77,7 +77,7 @@ class TrainedPolicy(nn.Module):
             outputs, memory = self.network(inputs, start if memory is None else memory)
         elif isinstance(outputs := self.network(inputs), tuple):
             outputs = outputs[0]  # the rest is for the critic
-        if self.actions.reals:
+        if self.actions.continuous:
             outputs = torch.cat([outputs, self.log_std.expand(outputs.shape[0], -1)], dim=1)
         draws = Distribution(self.actions, outputs, action_mask).sample(greedy)
         centre, scale, low, high = self.mapping

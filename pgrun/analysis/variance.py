@@ -22,7 +22,7 @@ from pgrun.kernels.randomness import ANALYSIS
 from pgrun.policy.policy import Backend
 from pgrun.rollout.base import Request, Rollout, sharing_a_start
 from pgrun.rollout.batch import Batch
-from pgrun.store.kept import MID_TRAINING
+from pgrun.store.snapshots import MID_TRAINING
 from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import usable_cores
 

@@ -33,7 +33,8 @@ class Noise:
 def show_noise(saved: Saved, results: Sequence[Noise], batches: int, batch_size: int) -> None:
     settings, folder = saved.run.settings, saved.run.path
     title = (
-        f"{settings.env.id}, gamma={settings.gamma:g}, the policy after {saved.kept.episodes:,} episodes: "
+        f"{settings.env.id}, gamma={settings.gamma:g}, "
+        f"the policy after {saved.snapshot.episodes:,} episodes: "
         f"{batches} gradients of {batch_size} episodes each"
     )
     columns = [f"{name}{part}" for name in _MEASURES for part in ("", "_low", "_high")]

@@ -18,7 +18,7 @@ _UNBOUNDED = 1e30
 
 
 class ActionAdapter:
-    """A flat action holds the space's choices in order, then its reals in order."""
+    """A flat action holds the space's discrete parts in order, then its continuous ones."""
 
     def __init__(self, space: Space) -> None:
         leaves = [_supported(leaf) for _, leaf in leaves_of(space)]
@@ -88,7 +88,7 @@ def _paired(space: Space, action: Any) -> Iterator[tuple[Space, Any]]:
 
 
 def options_of(space: Any) -> list[range]:
-    """The values that each of the space's choices can take."""
+    """The values that each entry of a discrete space can take."""
     if isinstance(space, spaces.MultiBinary):
         return [range(2)] * math.prod(space.shape)
     counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()

@@ -1,7 +1,7 @@
-"""An action space reduced to what a policy needs: some choices and some real numbers.
+"""An action space reduced to what a policy needs: discrete parts and continuous dimensions.
 
-A flat action lists its discrete choices first. A network's outputs are the logits of each choice,
-then the means of the reals, then their log standard deviations.
+A flat action lists its discrete parts first. A network's outputs are the logits of each of those,
+then the means of the continuous dimensions, then their log standard deviations.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import numpy as np
 
 from pgrun.errors import UsageError
 
-# The environment gets clip(centre + scale * draw, low, high), for choices too, rounded if `whole`.
+# The environment gets clip(centre + scale * draw, low, high), rounded if `whole`. Discrete parts too.
 MAPPING = np.dtype(
     [*((name, "f8") for name in ("centre", "scale", "low", "high")), ("whole", "?")], align=True
 )
@@ -19,7 +19,7 @@ MAPPING = np.dtype(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Actions:
-    options: np.ndarray  # [choices]: how many options each choice has
+    options: np.ndarray  # how many options each discrete part has
     mapping: np.ndarray  # [size] of MAPPING
 
     @cached_property
@@ -31,16 +31,18 @@ class Actions:
         return int(self.options.sum())
 
     @cached_property
-    def reals(self) -> int:
+    def continuous(self) -> int:
+        """How many dimensions."""
         return self.size - len(self.options)
 
     @cached_property
     def outputs(self) -> int:
         """Those that depend on the observation: the logits and the means."""
-        return self.logits + self.reals
+        return self.logits + self.continuous
 
     @cached_property
-    def _first_logits(self) -> np.ndarray:
+    def first_logits(self) -> np.ndarray:
+        """Where each discrete part starts among the logits."""
         return self.options.cumsum() - self.options
 
     def check_mask(self, mask: np.ndarray) -> None:
@@ -49,5 +51,5 @@ class Actions:
             raise UsageError(
                 f"The action mask has {len(mask)} flags, but the action space has {self.logits} options."
             )
-        if 0 in np.logical_or.reduceat(mask, self._first_logits, -1).tobytes():
+        if 0 in np.logical_or.reduceat(mask, self.first_logits, -1).tobytes():
             raise UsageError("The action mask allows no action, in an episode that has not ended.")

@@ -44,7 +44,7 @@ class EnvFacts:
     info_keys: tuple[str, ...] = ()  # to read at each episode's end
     dynamics: Dynamics | None = None  # None where Gymnasium's own object must be stepped
     # Wrappers and all, and known to depend only on its seed and actions.
-    is_gymnasiums: bool = False
+    is_gymnasium_only: bool = False
     is_stateless: bool = False  # known or said to be
     modules: tuple[str, ...] = ()  # that define it and its wrappers
     # Of its classes in the calling script or notebook, which has no digest as a module.
@@ -98,7 +98,7 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
             limit = limit or GYMNASIUM_EPISODE_LIMIT
         threshold = spec.reward_threshold if spec else None
         is_known = all(map(is_known_stateless, layers(env)))
-        is_gymnasiums = is_known and type(core) is not DynamicsEnv
+        is_gymnasium_only = is_known and type(core) is not DynamicsEnv
         dynamics = dynamics_for(env, settings) if is_registered and not varies else None
         unasked = core.dynamics.logged if isinstance(core, DynamicsEnv) else ()
         return EnvFacts(
@@ -113,7 +113,7 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
                 dict.fromkeys([*settings.log_info, *unasked, *[SUCCESS] * (not is_known)])
             ),
             dynamics=dynamics,
-            is_gymnasiums=is_gymnasiums,
+            is_gymnasium_only=is_gymnasium_only,
             modules=(
                 *map(_module, layers(env)),
                 *([core.dynamics.step.__module__] if isinstance(core, DynamicsEnv) else []),
@@ -155,6 +155,8 @@ def is_known_stateless(layer: Env) -> bool:
     name = type(layer).__name__
     if isinstance(layer, gym.Wrapper):
         return _module(layer).startswith("gymnasium.") and name in _STATELESS_WRAPPERS
-    is_gymnasiums = _module(layer).startswith("gymnasium.envs.") or class_name(layer) in COMPILED
+    is_gymnasium_only = (
+        _module(layer).startswith("gymnasium.envs.") or class_name(layer) in COMPILED
+    )
     # BipedalWalker keeps its physics world over a reset.
-    return type(layer) is DynamicsEnv or (is_gymnasiums and name != "BipedalWalker")
+    return type(layer) is DynamicsEnv or (is_gymnasium_only and name != "BipedalWalker")

@@ -61,7 +61,7 @@ class Instance:
         self._looked_for_mask = facts.has_mask or not facts.actions.logits
         # Users' code also draws from its spaces, or from an `np_random` that its reset never seeds.
         core = self.env.unwrapped
-        generators = [] if facts.is_gymnasiums else [*_generators(core)]
+        generators = [] if facts.is_gymnasium_only else [*_generators(core)]
         self._bits = [g.bit_generator for g in generators if isinstance(g, np.random.Generator)]
         if wrappers_state is not None:
             self._load_wrappers(unpack(wrappers_state))
@@ -78,7 +78,7 @@ class Instance:
         return None
 
     def reset(self, key: int) -> tuple[Any, Any]:
-        if not self._facts.is_gymnasiums:
+        if not self._facts.is_gymnasium_only:
             seed_globals(key)
         for stream, bits in enumerate(self._bits):
             if isinstance(bits, np.random.PCG64):

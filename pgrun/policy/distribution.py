@@ -1,4 +1,5 @@
-"""The action distribution at one step: a softmax for each choice and a Gaussian for each real.
+"""The action distribution at one step: a softmax for each discrete part, and a Gaussian for each
+continuous dimension.
 
 `outputs` holds the network's logits, means and log standard deviations. `allowed` has a flag for
 each logit, or is empty if there is no mask.
@@ -71,18 +72,18 @@ def sample(
 
     Returns false if the network has broken down, in which case the environment must not be stepped.
     """
-    first, choices = 0, len(sampler.options)
-    for choice in range(choices):
+    first, discrete = 0, len(sampler.options)
+    for choice in range(discrete):
         stop = first + sampler.options[choice]
         if sampler.greedy:
             action[choice] = _likeliest(outputs, allowed, first, stop) - first
         else:
             action[choice] = _draw(outputs, allowed, first, stop, rng) - first
         first = stop
-    reals = len(action) - choices
-    for real in range(reals):
-        noise = 0.0 if sampler.greedy else math.exp(outputs[first + reals + real]) * normal(rng)
-        action[choices + real] = outputs[first + real] + noise
+    continuous = len(action) - discrete
+    for dim in range(continuous):
+        noise = 0.0 if sampler.greedy else math.exp(outputs[first + continuous + dim]) * normal(rng)
+        action[discrete + dim] = outputs[first + dim] + noise
 
     check = 0.0
     for index in range(len(outputs)):
@@ -107,9 +108,9 @@ def score(
 ) -> tuple[float, float]:
     """Returns log π(a) and the entropy H. `slopes` gets ∂(weight log π(a) + bonus H)/∂outputs.
 
-    A choice, with π = softmax(z):
+    Discrete, with π = softmax(z):
         ∂log π(a)/∂z[k] = [k = a] − π[k]          ∂H/∂z[k] = −π[k] (log π[k] + H)
-    A real, with ε = (a − μ)/σ:
+    Continuous, with ε = (a − μ)/σ:
         ∂log π(a)/∂μ = ε/σ      ∂log π(a)/∂log σ = ε² − 1      ∂H/∂log σ = 1
     """
     log_prob, entropy, first = 0.0, 0.0, 0
@@ -130,13 +131,13 @@ def score(
         log_prob += masked_logit(outputs, allowed, taken) - top - log_total
         entropy, first = entropy + own_entropy, stop
 
-    reals = len(action) - len(options)
-    for real in range(reals):
-        mean, log_std = outputs[first + real], outputs[first + reals + real]
+    continuous = len(action) - len(options)
+    for dim in range(continuous):
+        mean, log_std = outputs[first + dim], outputs[first + continuous + dim]
         per_std = math.exp(-log_std)
-        noise = (action[len(options) + real] - mean) * per_std
-        slopes[first + real] = weight * noise * per_std
-        slopes[first + reals + real] = weight * (noise * noise - 1.0) + bonus
+        noise = (action[len(options) + dim] - mean) * per_std
+        slopes[first + dim] = weight * noise * per_std
+        slopes[first + continuous + dim] = weight * (noise * noise - 1.0) + bonus
         log_prob -= 0.5 * noise * noise + log_std + HALF_LOG_TWO_PI
         entropy += 0.5 + log_std + HALF_LOG_TWO_PI
     return log_prob, entropy

@@ -24,7 +24,7 @@ def _log_total(outputs: np.ndarray, allowed: np.ndarray, first: int, stop: int) 
 def _kl(
     options: np.ndarray, allowed: PerStep, before: PerStep, after: PerStep, mean: PerRun
 ) -> None:
-    """A choice: Σ π (log π − log π′).   A real: log(σ′/σ) + (σ² + (μ − μ′)²) / 2σ′² − ½."""
+    """Discrete: Σ π (log π − log π′).   Continuous: log(σ′/σ) + (σ² + (μ − μ′)²) / 2σ′² − ½."""
     total = 0.0
     for step in range(len(before)):
         old, new, mask, first = before[step], after[step], allowed[step], 0
@@ -36,10 +36,10 @@ def _kl(
                 log_p = masked_logit(old, mask, k) - old_total
                 total += math.exp(log_p) * (log_p - (masked_logit(new, mask, k) - new_total))
             first = stop
-        reals = (len(old) - first) // 2
-        for k in range(first, first + reals):
-            growth = np.float64(new[k + reals]) - old[k + reals]
-            shift = (np.float64(old[k]) - new[k]) * math.exp(-new[k + reals])
+        continuous = (len(old) - first) // 2
+        for k in range(first, first + continuous):
+            growth = np.float64(new[k + continuous]) - old[k + continuous]
+            shift = (np.float64(old[k]) - new[k]) * math.exp(-new[k + continuous])
             total += growth + 0.5 * (math.expm1(-2 * growth) + shift * shift)
     mean[0] = total / len(before)
 
@@ -57,7 +57,7 @@ def times_curvature(
 ) -> None:
     """Multiply changes d of the outputs by the mean KL's second derivative there, in place.
 
-    A choice: π (d − π·d).   A real: d/σ² for its mean, and 2d for its log σ.
+    Discrete: π (d − π·d).   Continuous: d/σ² for its mean, and 2d for its log σ.
     """
     share = 1 / len(outputs)
     for step in range(len(outputs)):
@@ -70,7 +70,7 @@ def times_curvature(
             for k in range(first, stop):
                 d[k] = share * math.exp(masked_logit(z, mask, k) - log_total) * (d[k] - expected)
             first = stop
-        reals = (len(z) - first) // 2
-        for k in range(first, first + reals):
-            d[k] *= share * math.exp(-2 * z[k + reals])
-            d[k + reals] *= share * 2
+        continuous = (len(z) - first) // 2
+        for k in range(first, first + continuous):
+            d[k] *= share * math.exp(-2 * z[k + continuous])
+            d[k + continuous] *= share * 2

@@ -85,11 +85,11 @@ class Policy:
                 [size, *shared.net.hidden, env.actions.outputs], shared.net.activation
             )
             initial = np.array([self._initial(run, mlp) for run in runs])
-            self.network = backend.mlp(mlp, initial, env.actions.reals)
+            self.network = backend.mlp(mlp, initial, env.actions.continuous)
         self.normaliser = Normaliser(len(runs), size * shared.normalize_observations, channels)
 
     def _log_std(self, run: Settings) -> np.ndarray:
-        return np.full(self.actions.reals, math.log(run.init.std))
+        return np.full(self.actions.continuous, math.log(run.init.std))
 
     def _initial(self, run: Settings, architecture: Architecture) -> np.ndarray:
         weights = architecture.initial(

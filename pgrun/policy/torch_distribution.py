@@ -11,11 +11,13 @@ class Distribution:
     """For a batch of `outputs`, and a mask `allowed` if there is one."""
 
     def __init__(self, space: Actions, outputs: Tensor, allowed: Tensor | None) -> None:
-        logits, self._means, self._log_std = outputs.split([space.logits, *[space.reals] * 2], 1)
+        logits, self._means, self._log_std = outputs.split(
+            [space.logits, *[space.continuous] * 2], 1
+        )
         if allowed is not None:
             logits = logits.where(allowed, float(FORBIDDEN))
         self._logits = logits.split(space.options.tolist(), 1) if space.logits else ()
-        self._has_reals = bool(space.reals)
+        self._has_continuous = bool(space.continuous)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         noise = (actions[:, len(self._logits) :] - self._means) / self._log_std.exp()
@@ -36,7 +38,7 @@ class Distribution:
             if not greedy:  # the largest of logits plus Gumbel noise is a draw from their softmax
                 logits = logits - (-torch.rand_like(logits).clamp(1e-30, 1 - 1e-7).log()).log()
             draws.append(logits.argmax(1, keepdim=True).to(logits.dtype))
-        if self._has_reals:
+        if self._has_continuous:
             noise = 0 if greedy else self._log_std.exp() * torch.randn_like(self._means)
             draws.append(self._means + noise)
         return torch.cat(draws, dim=1)

@@ -84,7 +84,7 @@ def empty_batch(
     return Batch(
         observations=np.empty((steps, env.observation_size), dtype),
         actions=np.empty((steps, actions.size), np.float32),
-        outputs=np.empty((steps, actions.outputs + actions.reals), np.float32),
+        outputs=np.empty((steps, actions.outputs + actions.continuous), np.float32),
         features=np.empty((steps, features), np.float32),
         allowed=np.empty((steps, actions.logits * env.has_mask), bool),
         rewards=np.empty(steps, np.float32),

@@ -16,44 +16,44 @@ from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout, endless_episode
 from pgrun.rollout.batch import Batch, empty_batch, enlarged, join
 from pgrun.rollout.episode_loop import (
+    BUFFER_IS_FULL,
     ENDLESS,
-    LOG_IS_FULL,
-    Games,
-    act,
-    look,
+    Envs,
+    observe_all,
     play,
+    reset_all,
     sort_steps,
-    start,
+    step_all,
 )
 from pgrun.system.notices import notify
 
 _STEP_COST = 500  # of sampling and physics, in the multiply-adds that `Threads` counts
 
 
-class _Buffers:
-    """One thread's games and log, which grow as needed."""
+class _Workspace:
+    """One thread's envs and buffer, which grow as needed."""
 
     def __init__(self, env: EnvFacts, parameters: np.ndarray, features: int = 0) -> None:
         assert env.dynamics
-        self._env, self._parameters, self.log = env, parameters, empty_batch(env, 0, 0, features)
+        self._env, self._parameters, self.buffer = env, parameters, empty_batch(env, 0, 0, features)
         self._state_size = env.dynamics.state_size
         self._logged = [env.dynamics.logged[key] for key in env.info_keys]
-        self.games = self._new_games(np.empty(0, np.int64))
+        self.envs = self._new_envs(np.empty(0, np.int64))
 
     def make_room(self, steps: int, episodes: int) -> None:
-        """Games in progress survive more steps, but not more episodes."""
-        if (log := enlarged(self._env, self.log, steps, episodes)) is not self.log:
-            self.log, rows = log, np.resize(self.games.episode_of_row, len(log.rewards))
-            games = self._new_games(rows) if episodes > len(self.games.runs) else self.games
-            self.games = games._replace(episode_of_row=rows, order=np.empty_like(rows))
+        """Episodes in progress survive more steps, but not more episodes."""
+        if (buffer := enlarged(self._env, self.buffer, steps, episodes)) is not self.buffer:
+            self.buffer, rows = buffer, np.resize(self.envs.episode_of_row, len(buffer.rewards))
+            envs = self._new_envs(rows) if episodes > len(self.envs.runs) else self.envs
+            self.envs = envs._replace(episode_of_row=rows, order=np.empty_like(rows))
 
-    def _new_games(self, rows: np.ndarray) -> Games:
-        episodes = len(self.log.lengths)
+    def _new_envs(self, rows: np.ndarray) -> Envs:
+        episodes = len(self.buffer.lengths)
         runs, playing = np.empty((2, episodes), np.int64)
         env_streams, action_streams = np.empty((2, episodes, 1), np.uint64)
         states = np.empty((episodes, self._state_size))
         limit, action = self._env.max_episode_steps or 0, np.empty(self._env.actions.size)
-        return Games(
+        return Envs(
             limit,
             self._parameters,
             runs,
@@ -68,10 +68,10 @@ class _Buffers:
 
     def batch(self, steps: int, episodes: int) -> Batch:
         if self._logged:
-            self.log.info[:episodes] = self.games.states[:episodes, self._logged]
+            self.buffer.info[:episodes] = self.envs.states[:episodes, self._logged]
         if self._env.has_mask:
-            self._env.actions.check_mask(self.log.allowed[:steps])
-        return take(self.log, self.games.order[:steps], np.arange(episodes))
+            self._env.actions.check_mask(self.buffer.allowed[:steps])
+        return take(self.buffer, self.envs.order[:steps], np.arange(episodes))
 
 
 class _DynamicsRollout(Rollout):
@@ -123,25 +123,25 @@ class CompiledRollout(_DynamicsRollout):
         self._threads = policy.network.threads
         self._step_cost = policy.network.step_cost + _STEP_COST
         self._for_thread = functools.cache(
-            lambda thread: (_Buffers(env, self._parameters), policy.compiled(thread))
+            lambda thread: (_Workspace(env, self._parameters), policy.compiled(thread))
         )
-        (buffers, compiled), none = self._for_thread(0), self._none
-        example = Request(0, none, none, none), none, 0, 0, buffers.games, buffers.log
+        (workspace, compiled), none = self._for_thread(0), self._none
+        example = Request(0, none, none, none), none, 0, 0, workspace.envs, workspace.buffer
         self._play = unchecked(kernel(play, **self._functions), *example, self.sampler, compiled)
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
         def job(thread: int, first: int, stop: int) -> Batch:
-            (buffers, policy), episodes = self._for_thread(thread), stop - first
+            (workspace, policy), episodes = self._for_thread(thread), stop - first
             room = int(self._expected_length * episodes)
             while True:
-                buffers.make_room(room, episodes)
-                games, log = buffers.games, buffers.log
-                steps = self._play(request, done, first, stop, games, log, self.sampler, policy)
+                workspace.make_room(room, episodes)
+                envs, buffer = workspace.envs, workspace.buffer
+                steps = self._play(request, done, first, stop, envs, buffer, self.sampler, policy)
                 if steps == ENDLESS:
                     raise endless_episode()
-                if steps != LOG_IS_FULL:
-                    return buffers.batch(steps, episodes)
-                room = len(log.rewards) + 1  # playing them again gives the same episodes
+                if steps != BUFFER_IS_FULL:
+                    return workspace.batch(steps, episodes)
+                room = len(buffer.rewards) + 1  # playing them again gives the same episodes
 
         episodes = sum(request.sizes.tolist())
         work = self._expected_length * episodes * self._step_cost
@@ -158,29 +158,33 @@ class TorchRollout(_DynamicsRollout):
 
     @functools.cached_property
     def _kernels(self) -> list[Function]:
-        return [kernel(function, **self._functions) for function in (start, look, act, sort_steps)]
+        return [
+            kernel(function, **self._functions)
+            for function in (reset_all, observe_all, step_all, sort_steps)
+        ]
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
-        start, look, act, sort_steps = self._kernels
+        reset_all, observe_all, step_all, sort_steps = self._kernels
         network, features = self.policy.frozen(), self.policy.network.feature_size
-        buffers = _Buffers(self.env, self._parameters, features)
+        workspace = _Workspace(self.env, self._parameters, features)
         episodes = count = int(request.sizes.sum())
         memory = np.zeros((episodes, features), np.float32)
-        buffers.make_room(0, episodes)
-        start(request, done, 0, episodes, buffers.games, buffers.log)
+        workspace.make_room(0, episodes)
+        reset_all(request, done, 0, episodes, workspace.envs, workspace.buffer)
         row = t = 0
         while count:
             if t == ENDLESS_STEPS and not self.env.max_episode_steps:
                 raise endless_episode()
-            buffers.make_room(row + count, episodes)
-            games, log, rows = buffers.games, buffers.log, slice(row, row + count)
-            playing = games.playing[:count]
-            look(games, playing, log, row)
-            layout = Layout.of_runs(np.bincount(games.runs[playing], minlength=len(done)))
-            log.outputs[rows], log.features[rows] = network(
-                log.observations[rows], layout, memory[playing]
+            workspace.make_room(row + count, episodes)
+            envs, buffer, rows = workspace.envs, workspace.buffer, slice(row, row + count)
+            playing = envs.playing[:count]
+            observe_all(envs, playing, buffer, row)
+            layout = Layout.of_runs(np.bincount(envs.runs[playing], minlength=len(done)))
+            buffer.outputs[rows], buffer.features[rows] = network(
+                buffer.observations[rows], layout, memory[playing]
             )
-            memory[playing] = log.features[rows]
-            row, t, count = row + count, t + 1, act(self.sampler, games, playing, t, log, row)
-        sort_steps(buffers.games, buffers.log, episodes)
-        return buffers.batch(row, episodes)._replace(counts=request.sizes)
+            memory[playing] = buffer.features[rows]
+            count = step_all(self.sampler, envs, playing, t, buffer, row)
+            row, t = rows.stop, t + 1
+        sort_steps(workspace.envs, workspace.buffer, episodes)
+        return workspace.batch(row, episodes)._replace(counts=request.sizes)

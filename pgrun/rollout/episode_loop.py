@@ -1,7 +1,7 @@
 """Episodes of compiled dynamics, played in lockstep so that they share matrix products.
 
 `reset`, `step`, `observe` and `mask` stand for an environment's functions, bound when it is linked.
-Steps go into `log` as they happen, and `sort_steps` finds their order afterwards.
+Steps go into `buffer` as they happen, and `sort_steps` finds their order afterwards.
 """
 
 from typing import Any, NamedTuple
@@ -20,11 +20,11 @@ step: Any = None
 observe: Any = None
 mask: Any = None
 
-LOG_IS_FULL, ENDLESS = -1, -2
+BUFFER_IS_FULL, ENDLESS = -1, -2
 
 
-class Games(NamedTuple):
-    """The episodes being played."""
+class Envs(NamedTuple):
+    """An environment for each episode being played."""
 
     limit: int  # on their steps, or 0
     parameters: np.ndarray  # the environment's
@@ -34,12 +34,12 @@ class Games(NamedTuple):
     action_streams: np.ndarray
     playing: np.ndarray  # those that have not ended, in order
     action: np.ndarray  # the one that is being taken
-    episode_of_row: np.ndarray  # for each row of the log
-    order: np.ndarray  # the log's rows, sorted by episode and time
+    episode_of_row: np.ndarray  # for each row of the buffer
+    order: np.ndarray  # the buffer's rows, sorted by episode and time
 
 
-def start(
-    request: Request, done: np.ndarray, first: int, stop: int, games: Games, log: Batch
+def reset_all(
+    request: Request, done: np.ndarray, first: int, stop: int, envs: Envs, buffer: Batch
 ) -> None:
     """Reset the request's episodes `first` to `stop`, which follow the `done` of each run."""
     offset = 0
@@ -47,47 +47,49 @@ def start(
         for place in range(max(first, offset), min(stop, offset + request.sizes[run])):
             episode = place - first
             keys = episode_keys(request, run, done[run] + place - offset)
-            games.env_streams[episode, 0], games.action_streams[episode, 0] = keys
-            games.runs[episode], games.playing[episode] = run, episode
-            log.episode_returns[episode] = 0.0
-            _clear(games.states[episode])
-            reset(games.parameters, games.states[episode], games.env_streams[episode])
+            envs.env_streams[episode, 0], envs.action_streams[episode, 0] = keys
+            envs.runs[episode], envs.playing[episode] = run, episode
+            buffer.episode_returns[episode] = 0.0
+            _clear(envs.states[episode])
+            reset(envs.parameters, envs.states[episode], envs.env_streams[episode])
         offset += request.sizes[run]
 
 
 @inlined
-def look(games: Games, playing: np.ndarray, log: Batch, row: int) -> None:
+def observe_all(envs: Envs, playing: np.ndarray, buffer: Batch, row: int) -> None:
     for episode in playing:
-        _clear(log.observations[row])
-        observe(games.parameters, games.states[episode], log.observations[row])
-        if log.allowed.shape[1]:
-            for option in range(log.allowed.shape[1]):
-                log.allowed[row, option] = True
-            mask(games.parameters, games.states[episode], log.allowed[row])
+        _clear(buffer.observations[row])
+        observe(envs.parameters, envs.states[episode], buffer.observations[row])
+        if buffer.allowed.shape[1]:
+            for option in range(buffer.allowed.shape[1]):
+                buffer.allowed[row, option] = True
+            mask(envs.parameters, envs.states[episode], buffer.allowed[row])
         row += 1
 
 
 @inlined
-def act(sampler: Sampler, games: Games, playing: np.ndarray, t: int, log: Batch, row: int) -> int:
-    """Step each episode from its outputs in the log. Those that go on move to the front of `playing`.
+def step_all(
+    sampler: Sampler, envs: Envs, playing: np.ndarray, t: int, buffer: Batch, row: int
+) -> int:
+    """Step each episode from its outputs in the buffer. Those that go on move to the front of `playing`.
 
     Returns how many they are.
     """
     going = 0
     for episode in playing:
-        noise, reward, ended = games.action_streams[episode], 0.0, True
-        outputs, allowed, action = log.outputs[row], log.allowed[row], log.actions[row]
-        if sample(sampler, outputs, allowed, noise, action, games.action):
+        noise, reward, ended = envs.action_streams[episode], 0.0, True
+        outputs, allowed, action = buffer.outputs[row], buffer.allowed[row], buffer.actions[row]
+        if sample(sampler, outputs, allowed, noise, action, envs.action):
             result = step(
-                games.parameters, games.states[episode], games.action, games.env_streams[episode]
+                envs.parameters, envs.states[episode], envs.action, envs.env_streams[episode]
             )
             reward, ended = float(result[0]), bool(result[1])
-        games.episode_of_row[row], log.t[row], log.rewards[row] = episode, t, reward
-        log.episode_returns[episode] += reward
-        if ended or t + 1 == games.limit:
-            log.lengths[episode], log.terminated[episode] = t + 1, ended
-            _clear(log.final_observations[episode])
-            observe(games.parameters, games.states[episode], log.final_observations[episode])
+        envs.episode_of_row[row], buffer.t[row], buffer.rewards[row] = episode, t, reward
+        buffer.episode_returns[episode] += reward
+        if ended or t + 1 == envs.limit:
+            buffer.lengths[episode], buffer.terminated[episode] = t + 1, ended
+            _clear(buffer.final_observations[episode])
+            observe(envs.parameters, envs.states[episode], buffer.final_observations[episode])
         else:
             playing[going] = episode
             going += 1
@@ -95,12 +97,12 @@ def act(sampler: Sampler, games: Games, playing: np.ndarray, t: int, log: Batch,
     return going
 
 
-def sort_steps(games: Games, log: Batch, episodes: int) -> None:
-    first_steps, rows = games.playing, 0  # no longer needed for its own purpose
+def sort_steps(envs: Envs, buffer: Batch, episodes: int) -> None:
+    first_steps, rows = envs.playing, 0  # no longer needed for its own purpose
     for episode in range(episodes):
-        first_steps[episode], rows = rows, rows + log.lengths[episode]
+        first_steps[episode], rows = rows, rows + buffer.lengths[episode]
     for row in range(rows):
-        games.order[first_steps[games.episode_of_row[row]] + log.t[row]] = row
+        envs.order[first_steps[envs.episode_of_row[row]] + buffer.t[row]] = row
 
 
 def play(
@@ -108,30 +110,31 @@ def play(
     done: np.ndarray,
     first: int,
     stop: int,
-    games: Games,
-    log: Batch,
+    envs: Envs,
+    buffer: Batch,
     sampler: Sampler,
     policy: CompiledPolicy,
 ) -> int:
     """All of the above with the compiled MLP. Returns the steps, or one of the two codes."""
-    start(request, done, first, stop, games, log)
-    row, group = np.int64(0), 0  # a literal 0 would have `look` and `act` compiled twice
+    reset_all(request, done, first, stop, envs, buffer)
+    row, group = np.int64(0), 0  # a literal 0 would have its callees compiled twice
     while group < stop - first:
-        run, end = games.runs[group], group + 1
-        while end < min(group + MOST_AT_ONCE, stop - first) and games.runs[end] == run:
+        run, end = envs.runs[group], group + 1
+        while end < min(group + MOST_AT_ONCE, stop - first) and envs.runs[end] == run:
             end += 1
         count, t = end - group, np.int64(0)
         while count:
-            if row + count > len(log.rewards):
-                return LOG_IS_FULL
-            if t == ENDLESS_STEPS and not games.limit:
+            if row + count > len(buffer.rewards):
+                return BUFFER_IS_FULL
+            if t == ENDLESS_STEPS and not envs.limit:
                 return ENDLESS
-            playing, rows = games.playing[group : group + count], slice(row, row + count)
-            look(games, playing, log, row)
-            outputs_for(policy, run, log.observations[rows], log.outputs[rows])
-            row, t, count = row + count, t + 1, act(sampler, games, playing, t, log, row)
+            playing, rows = envs.playing[group : group + count], slice(row, row + count)
+            observe_all(envs, playing, buffer, row)
+            outputs_for(policy, run, buffer.observations[rows], buffer.outputs[rows])
+            count = step_all(sampler, envs, playing, t, buffer, row)
+            row, t = rows.stop, t + 1
         group = end
-    sort_steps(games, log, stop - first)
+    sort_steps(envs, buffer, stop - first)
     return int(row)
 
 

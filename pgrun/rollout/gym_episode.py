@@ -1,4 +1,4 @@
-"""One episode of a Gymnasium environment, written into a log step by step."""
+"""One episode of a Gymnasium environment, written into a buffer step by step."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ def _draw(
 ) -> float:
     """Returns the action's first number, or NaN if the network has broken down.
 
-    It takes only the log's arrays that it needs, since each costs time at every step.
+    It takes only the buffer's arrays that it needs, since each costs time at every step.
     """
     is_sound = sample(sampler, outputs[row], allowed[row], rng, actions[row], bounded)
     return bounded[0] if is_sound else math.nan
@@ -58,7 +58,7 @@ class EpisodeWriter:
     """Plain environments, reset by hand: Gymnasium's vector ones add a filler step at each end."""
 
     def __init__(
-        self, env: EnvFacts, sampler: Sampler, log: Batch, policy: CompiledPolicy | None = None
+        self, env: EnvFacts, sampler: Sampler, buffer: Batch, policy: CompiledPolicy | None = None
     ) -> None:
         self._env, self._sampler, self._policy = env, sampler, policy
         self._flatten = observation_flattener(space := env.observation_space)
@@ -66,12 +66,13 @@ class EpisodeWriter:
         self._unflatten = ActionAdapter(env.action_space).unflatten
         self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
         self._kernel: Callable[..., float] | None = None
-        self.write_into(log)
+        self.write_into(buffer)
 
-    def write_into(self, log: Batch) -> None:
-        self.log = log
-        arguments: tuple[object, ...] = (self._policy, log.observations) if self._policy else ()
-        arguments += self._sampler, self._rng, self._bounded, log.outputs, log.allowed, log.actions
+    def write_into(self, buffer: Batch) -> None:
+        self.buffer = buffer
+        arguments: tuple[object, ...] = (self._policy, buffer.observations) if self._policy else ()
+        arguments += self._sampler, self._rng, self._bounded
+        arguments += buffer.outputs, buffer.allowed, buffer.actions
         if not self._kernel:
             self._kernel = unchecked(
                 kernel(_compute_and_draw if self._policy else _draw), *arguments, 0
@@ -87,8 +88,8 @@ class EpisodeWriter:
         first_row: int = 0,
     ) -> Iterator[int]:
         """Without a compiled policy, it pauses at each row for the caller to fill in the outputs."""
-        if episode == len(self.log.lengths):
-            self.write_into(enlarged(self._env, self.log, 0, episode + 1))
+        if episode == len(self.buffer.lengths):
+            self.write_into(enlarged(self._env, self.buffer, 0, episode + 1))
         unflatten, bounded, pauses = self._unflatten, self._bounded, not self._policy
         step, limit, has_mask = instance.env.step, self._env.max_episode_steps, self._env.has_mask
         is_discrete = isinstance(self._env.action_space, gym.spaces.Discrete)
@@ -97,10 +98,10 @@ class EpisodeWriter:
         rewards, terminated, room, is_vector = [], False, 0, self._is_vector
         for row in range(first_row, first_row + (limit or ENDLESS_STEPS)):
             if row >= room:
-                if row == len(self.log.rewards):
-                    self.write_into(enlarged(self._env, self.log, row + 1, 0))
-                room, size = self.log.observations.shape
-                numbers = self.log.observations.reshape(-1).data
+                if row == len(self.buffer.rewards):
+                    self.write_into(enlarged(self._env, self.buffer, row + 1, 0))
+                room, size = self.buffer.observations.shape
+                numbers = self.buffer.observations.reshape(-1).data
             if is_vector:
                 try:  # it checks the shape and dtype and copies, in half of NumPy's time
                     numbers[row * size : row * size + size] = observation
@@ -109,7 +110,7 @@ class EpisodeWriter:
             if not is_vector:
                 self._store(self._flatten(observation), row)
             if has_mask:
-                self.log.allowed[row] = instance.mask(observation, info)
+                self.buffer.allowed[row] = instance.mask(observation, info)
             if pauses:
                 yield row
             if math.isnan(first := self._act(row)):
@@ -128,23 +129,23 @@ class EpisodeWriter:
             if terminated or truncated:
                 break
             if is_overtaken and is_overtaken():  # it will be thrown away
-                self.log.lengths[episode] = len(rewards)
+                self.buffer.lengths[episode] = len(rewards)
                 return
         else:
             if not limit:
                 raise endless_episode()
 
-        log, rows = self.log, slice(first_row, first_row + len(rewards))
-        log.rewards[rows], log.t[rows] = rewards, np.arange(len(rewards))
-        log.lengths[episode], log.terminated[episode] = len(rewards), bool(terminated)
-        log.episode_returns[episode] = instance.episode_return(rewards)
-        log.final_observations[episode] = self._flatten(observation)
+        buffer, rows = self.buffer, slice(first_row, first_row + len(rewards))
+        buffer.rewards[rows], buffer.t[rows] = rewards, np.arange(len(rewards))
+        buffer.lengths[episode], buffer.terminated[episode] = len(rewards), bool(terminated)
+        buffer.episode_returns[episode] = instance.episode_return(rewards)
+        buffer.final_observations[episode] = self._flatten(observation)
         if self._env.info_keys:
-            log.info[episode] = instance.read_info(info)
+            buffer.info[episode] = instance.read_info(info)
 
     def _store(self, observation: np.ndarray, row: int) -> None:
-        stored = self.log.observations
+        stored = self.buffer.observations
         if stored.itemsize < 4 and not np.can_cast(observation.dtype, stored.dtype):
             # The space understates its dtype, as when a wrapper scales pixels and does not say so.
-            self.write_into(self.log._replace(observations=stored.astype(np.float32)))
-        self.log.observations[row] = observation
+            self.write_into(self.buffer._replace(observations=stored.astype(np.float32)))
+        self.buffer.observations[row] = observation

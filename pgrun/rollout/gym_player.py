@@ -78,10 +78,10 @@ class CompiledPlayer(GymPlayer):
         while chosen := queue.take(length):
             keys = _episode_keys(request, run, chosen[0])
             next(writer.play(instances(0), keys, queue.is_overtaken, len(indices), steps), None)
-            length = int(writer.log.lengths[len(indices)])
+            length = int(writer.buffer.lengths[len(indices)])
             indices += chosen
             steps += length
-        return [Played(indices, take(writer.log, np.arange(steps), np.arange(len(indices))))]
+        return [Played(indices, take(writer.buffer, np.arange(steps), np.arange(len(indices))))]
 
 
 class LockstepPlayer(GymPlayer):
@@ -127,10 +127,12 @@ class LockstepPlayer(GymPlayer):
                 episodes = [*map(with_own_generators, episodes)]
             self._play_together(act, [*zip(writers, episodes, strict=True)])
             for index, writer in zip(chosen, writers, strict=True):
-                rows = np.arange(writer.log.lengths[0])
-                played.append(Played([index], on_own_pages(take(writer.log, rows, np.arange(1)))))
+                rows = np.arange(writer.buffer.lengths[0])
+                played.append(
+                    Played([index], on_own_pages(take(writer.buffer, rows, np.arange(1))))
+                )
                 steps += len(rows)
-        if self.policy.defers:  # learning needs the room that these logs take
+        if self.policy.defers:  # learning needs the room that these buffers take
             for slot in range(self._writer.cache_info().currsize):
                 self._writer(slot).write_into(empty_batch(*self._room))
         return played
@@ -140,10 +142,10 @@ class LockstepPlayer(GymPlayer):
         while still := [at for at, (_, steps) in enumerate(going) if next(steps, None) is not None]:
             if len(still) < len(going):
                 going, memory = [going[at] for at in still], memory[still]
-            seen = np.array([writer.log.observations[t] for writer, _ in going], np.float32)
+            seen = np.array([writer.buffer.observations[t] for writer, _ in going], np.float32)
             outputs, memory = act(seen, self._layout(len(going)), memory)
             for at, (writer, _) in enumerate(going):
-                writer.log.outputs[t], writer.log.features[t] = outputs[at], memory[at]
+                writer.buffer.outputs[t], writer.buffer.features[t] = outputs[at], memory[at]
             t += 1
 
     def _row_by_row(

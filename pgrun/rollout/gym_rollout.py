@@ -35,7 +35,7 @@ class GymRollout(Rollout):
         self._workers = Workers(list(runs), self._player, cores if is_shared else Cores())
         self._instances: dict[tuple[int, int], Instance] = {}
         self._saved: np.ndarray | None = None  # a stateful environment's run trains alone
-        if runs[0].env.stateless and not env.is_gymnasiums:
+        if runs[0].env.stateless and not env.is_gymnasium_only:
             check_replay(self._player, runs[0], self._policy_of(0, policy.state()))
 
     def _instance(self, run: int, slot: int = 0) -> Instance:

@@ -1,4 +1,4 @@
-"""checkpoint.safetensors: all that resuming needs, and the kept policies. No pickle anywhere."""
+"""checkpoint.safetensors: all that resuming needs, and snapshots of the policy. No pickle anywhere."""
 
 import dataclasses
 import math
@@ -23,7 +23,9 @@ Tensors = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Kept:
+class Snapshot:
+    """A policy from some point in training."""
+
     episodes: int  # played before this policy
     recent_return: float | None
     tensors: Tensors
@@ -33,7 +35,7 @@ class Kept:
 class Checkpoint:
     settings: Settings
     tensors: Tensors
-    kept: dict[str, Kept]  # under "best", and episode numbers
+    snapshots: dict[str, Snapshot]  # under "best", and episode numbers
     score_to_beat: float
     seconds: float
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -72,11 +74,11 @@ def _checksum(description: str, tensors: Tensors) -> str:
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     tensors = dict(checkpoint.tensors)
-    for label, kept in checkpoint.kept.items():
-        tensors |= {f"kept/{label}/{name}": value for name, value in kept.tensors.items()}
+    for label, snapshot in checkpoint.snapshots.items():
+        tensors |= {f"kept/{label}/{name}": value for name, value in snapshot.tensors.items()}
     description = _Description(
         to_yaml(checkpoint.settings),
-        {label: (kept.episodes, kept.recent_return) for label, kept in checkpoint.kept.items()},
+        {label: (one.episodes, one.recent_return) for label, one in checkpoint.snapshots.items()},
         checkpoint.score_to_beat if math.isfinite(checkpoint.score_to_beat) else None,
         checkpoint.seconds,
         checkpoint.log_sizes,
@@ -122,14 +124,14 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     settings = parse_settings(tree)
     if not isinstance(saved, str):
         format_1.recover_kwargs(settings, folder)
-    kept = {label: Kept(*facts, {}) for label, facts in description.kept.items()}
+    snapshots = {label: Snapshot(*facts, {}) for label, facts in description.kept.items()}
     for name in [name for name in tensors if name.startswith("kept/")]:
         _, label, own_name = name.split("/", 2)
-        kept[label].tensors[own_name] = tensors.pop(name)
+        snapshots[label].tensors[own_name] = tensors.pop(name)
     return Checkpoint(
         settings,
         tensors,
-        kept,
+        snapshots,
         -math.inf if description.score_to_beat is None else description.score_to_beat,
         description.seconds,
         description.log_sizes,

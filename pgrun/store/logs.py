@@ -58,8 +58,8 @@ class RunLog:
                     os.truncate(path, size)
                 self._sizes[name] = size
 
-        # A new file for each sitting, since a running TensorBoard never rereads an old one.
-        names = (f"{EVENTS}.{sitting:05}.pgrun" for sitting in itertools.count(len(earlier)))
+        # A new file for each resume, since a running TensorBoard never rereads an old one.
+        names = (f"{EVENTS}.{number:05}.pgrun" for number in itertools.count(len(earlier)))
         self._events = next(name for name in names if name not in earlier)
         settings = defining_values(run.settings)
         self._append(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pgrun.config.schema import Settings
 from pgrun.errors import UsageError
-from pgrun.store.checkpoint import Checkpoint, Kept, read_checkpoint
-from pgrun.store.kept import choose
+from pgrun.store.checkpoint import Checkpoint, Snapshot, read_checkpoint
 from pgrun.store.run import CHECKPOINT, run_paths
+from pgrun.store.snapshots import choose
 from pgrun.text import shown_path, typed_path
 
 
@@ -17,7 +17,7 @@ from pgrun.text import shown_path, typed_path
 class Origin:
     directory: Path
     checkpoint: Checkpoint
-    policy: Kept
+    policy: Snapshot
 
     @functools.cached_property
     def record(self) -> dict[str, str | int]:

@@ -73,13 +73,13 @@ class Recorder:
         A run whose weights are not finite is saved as failed, with its earlier checkpoint.
         """
         states, ended = rows_of(self._population.state(), rows), []
-        for row, tensors, (kept, to_beat) in zip(
+        for row, tensors, (snapshots, to_beat) in zip(
             rows.tolist(), states, self.snapshots.of(rows), strict=True
         ):
             summary = self._summary(row, status, error)
             settings = self._runs[row].settings
             checkpoint = Checkpoint(
-                settings, tensors, kept, to_beat, summary.seconds, spaces=self._spaces
+                settings, tensors, snapshots, to_beat, summary.seconds, spaces=self._spaces
             )
             if not (usable := checkpoint.is_finite()):
                 diverged = f"By episode {summary.episodes}, training diverged: try a smaller lr."

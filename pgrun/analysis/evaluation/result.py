@@ -81,7 +81,7 @@ class Evaluator:
             policy = policy.counting_success()
             rules = {name: outcomes.counting_success() for name, outcomes in rules.items()}
         changed = differences(trained.run.settings, settings)
-        return Evaluation(saved.run.path, options, saved.kept.episodes, changed, policy, rules)
+        return Evaluation(saved.run.path, options, saved.snapshot.episodes, changed, policy, rules)
 
 
 def _logged_success(saved: Saved) -> bool:

@@ -63,7 +63,6 @@ class _RulePlayer:
         self._rule, self._env, self._instance = rule, env, instance
         self._adapter = ActionAdapter(env.action_space)
         self._space = copy.deepcopy(env.action_space)
-        self._first_logits = env.actions.options.cumsum() - env.actions.options
         # A rule's random draws must not change the environment's, if it may use the global generators.
         self._is_guarded = rule.function and not all(map(is_known_stateless, layers(instance.env)))
 
@@ -95,13 +94,14 @@ class _RulePlayer:
             return self._checked(self._rule.function(observation), allowed)
         flat, lowest = self._adapter.flatten(self._space.sample()), self._env.actions.mapping["low"]
         if allowed is not None:
-            for choice, flags in enumerate(np.split(allowed, self._first_logits[1:])):
+            for choice, flags in enumerate(np.split(allowed, self._env.actions.first_logits[1:])):
                 flat[choice] = lowest[choice] + self._space.np_random.choice(np.flatnonzero(flags))
         return self._adapter.unflatten(flat)
 
     def _checked(self, action: Any, allowed: np.ndarray | None) -> Any:
         """A rule may do only what the policy may."""
-        bounds, choices = self._env.actions.mapping, len(self._first_logits)
+        bounds, first_logits = self._env.actions.mapping, self._env.actions.first_logits
+        choices = len(first_logits)
         try:
             flat = self._adapter.flatten(action).reshape(len(bounds))
         except (TypeError, ValueError, LookupError):
@@ -111,7 +111,7 @@ class _RulePlayer:
             problem = f"is not in {self._env.action_space}"
         elif (
             allowed is not None
-            and not allowed[self._first_logits + (flat - bounds["low"])[:choices].astype(int)].all()
+            and not allowed[first_logits + (flat - bounds["low"])[:choices].astype(int)].all()
         ):
             problem = "the mask forbids there"
         else:

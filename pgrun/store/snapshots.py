@@ -4,18 +4,20 @@ from collections.abc import Sequence
 
 from pgrun.errors import UsageError
 from pgrun.state import within
-from pgrun.store.checkpoint import Checkpoint, Kept
+from pgrun.store.checkpoint import Checkpoint, Snapshot
 
 MID_TRAINING = "mid-training"
 
 
-def choose(checkpoint: Checkpoint, which: str) -> Kept:
-    last = Kept(checkpoint.counts[0], None, within("policy", checkpoint.tensors))
-    by_episode = {kept.episodes: kept for kept in (last, *checkpoint.kept.values())}
+def choose(checkpoint: Checkpoint, which: str) -> Snapshot:
+    last = Snapshot(checkpoint.counts[0], None, within("policy", checkpoint.tensors))
+    by_episode = {
+        snapshot.episodes: snapshot for snapshot in (last, *checkpoint.snapshots.values())
+    }
     if which == "last":
         return last
     if which == "best":
-        return checkpoint.kept.get("best", last)
+        return checkpoint.snapshots.get("best", last)
     if which == MID_TRAINING:
         return _mid_training([by_episode[episodes] for episodes in sorted(by_episode)])
     if which.isdecimal() and int(which) in by_episode:
@@ -26,9 +28,13 @@ def choose(checkpoint: Checkpoint, which: str) -> Kept:
     )
 
 
-def _mid_training(policies: Sequence[Kept]) -> Kept:
+def _mid_training(policies: Sequence[Snapshot]) -> Snapshot:
     """The last policy before the recent return first got halfway from its lowest to its highest."""
-    scored = [(kept.recent_return, kept) for kept in policies if kept.recent_return is not None]
+    scored = [
+        (snapshot.recent_return, snapshot)
+        for snapshot in policies
+        if snapshot.recent_return is not None
+    ]
     if not scored:
         return policies[0]
     halfway = (min(score for score, _ in scored) + max(score for score, _ in scored)) / 2
