@@ -4,6 +4,8 @@ import difflib
 import sys
 from collections.abc import Iterable
 
+from pgrun.text import for_shell
+
 
 class UsageError(Exception):
     """Something the user can put right. The command line prints it as one line."""
@@ -18,6 +20,5 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 
 
 def missing_extra(what: str, extra: str) -> UsageError:
-    return UsageError(
-        f'{what} needs the {extra} extra. In pgrun\'s folder: {sys.executable} -m pip install ".[{extra}]"'
-    )
+    command = f'{for_shell(sys.executable)} -m pip install ".[{extra}]"'
+    return UsageError(f"{what} needs the {extra} extra. In pgrun's folder, run: {command}")

@@ -108,3 +108,12 @@ def spelled(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(spelled, value))}]"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def spelled_exactly(value: Any) -> str:
+    """Like `spelled`, but with every digit."""
+    if hasattr(value, "tolist"):  # NumPy's
+        value = value.tolist()
+    if isinstance(value, list | tuple | set | range):
+        return f"[{','.join(map(spelled_exactly, value))}]"
+    return repr(value) if isinstance(value, float) else spelled(value)

@@ -8,7 +8,7 @@ from helpers import ROOT, python
 
 # A module may import only from its own entry or earlier ones. The longest name that fits counts.
 ORDER = """
-    errors version text state config kernels system store envs config.checks
+    text errors version state config kernels system store envs config.checks
     rollout.batch policy rollout updates estimator training sweep analysis cli
     __init__ __main__
 """.split()  # noqa: SIM905

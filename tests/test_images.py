@@ -213,6 +213,13 @@ def test_a_conv_run_is_the_same_on_any_number_of_cores(train, batch):
     assert_same_run(one.directory, three.directory)
 
 
+def test_a_torch_critic_on_large_images_is_the_same_on_any_number_of_cores(train):
+    line = f"{LARGE} {NETS[1]} net.compiled=false updates=1".replace("update=8", "update=32")
+    one, two = (train(f"{line} cores={cores}")[0] for cores in (1, 2))
+    assert two.status == "finished", two.error
+    assert_same_run(one.directory, two.directory)
+
+
 def test_episodes_played_together_are_those_played_alone():
     together, alone = (
         population_for(f"{SPOT} net=conv env.stateless={word}") for word in ("true", "false")

@@ -24,6 +24,7 @@ from pgrun.cli.hydra_internals import create_config_search_path, singletons, unr
 from pgrun.cli.hydra_settings import given_settings, refuse_unsupported
 from pgrun.cli.inherit import inherit
 from pgrun.cli.loader import Loader
+from pgrun.cli.options import typed_keys
 from pgrun.config.messages import unknown_setting
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings
 from pgrun.config.sources import JOB_VARIABLES
@@ -192,7 +193,7 @@ def task_tree(config: DictConfig, written: Tree | None = None) -> Tree:
 
 def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:
     """Typed values replace a file's, and a file's replace the recipe's, whatever their kind."""
-    typed, tree = {argument.partition("=")[0].lstrip("+") for argument in arguments}, dict(tree)
+    typed, tree = typed_keys(arguments), dict(tree)
     for section, kinds in (("budget", BUDGETS), ("batch", BATCH_SIZES)):
         recipes = tree.pop(section, None) or {}
         if not isinstance(recipes, dict):

@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from pgrun.cli.hydra_internals import ConfigFile, unresolved
+from pgrun.cli.options import typed_keys
 from pgrun.config.schema import flat_items
 from pgrun.errors import UsageError
 
@@ -78,7 +79,7 @@ def refuse_in_other_mode(
         raise UsageError("Launchers and sweepers work only in a sweep. Add -m.")
     # A file may well name both directories, to serve both kinds of command.
     used, unused = ("sweep", "run") if is_sweep else ("run", "sweep")
-    typed = {argument.partition("=")[0].lstrip("+") for argument in arguments}
+    typed = typed_keys(arguments)
     if f"hydra.{unused}.dir" in typed and f"hydra.{used}.dir" not in typed:
         raise UsageError(
             f"hydra.{unused}.dir has no effect {'with' if is_sweep else 'without'} -m. "

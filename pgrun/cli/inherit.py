@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pgrun.cli.options import typed_keys
 from pgrun.config.schema import Settings, flat_items, parse_settings, to_dict
 from pgrun.errors import UsageError
 from pgrun.text import spelled, typed_path
@@ -20,7 +21,7 @@ def inherit(settings: Settings, arguments: Sequence[str]) -> Settings:
     from pgrun.store.origin import open_origin  # which --cfg job need not wait for
 
     saved = open_origin(settings).checkpoint.settings
-    typed = {argument.partition("=")[0].lstrip("+") for argument in arguments}
+    typed = typed_keys(arguments)
     # A saved run's word alone is never enough to import code.
     if saved.net.target and (saved.net.target, saved.net.kwargs) != (
         settings.net.target,

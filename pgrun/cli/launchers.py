@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pgrun.cli.compose import Composer, literal
 from pgrun.cli.hydra_internals import Callbacks, unresolved
+from pgrun.cli.options import typed_keys
 
 # For each plugin: a key, the plugin's own default, and the value that pgrun puts in its place.
 _DEFAULTS: dict[str, list[tuple[str, Any, Any]]] = {
@@ -32,7 +33,7 @@ def prepare_launch(
     composer: Composer, config: DictConfig, arguments: Sequence[str], root: Path
 ) -> HydraContext:
     hydra = config.hydra
-    typed = {argument.partition("=")[0].lstrip("+") for argument in arguments}
+    typed = typed_keys(arguments)
     for node in (hydra.launcher, hydra.sweeper):
         for key, theirs, ours in _DEFAULTS.get(plugin_name(node), []):
             value = OmegaConf.select(hydra, key)

@@ -1,6 +1,7 @@
 """Each command's options and help."""
 
 import argparse
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any, NoReturn
 
@@ -50,6 +51,10 @@ COMMANDS = {
     "variance": "compare gradient estimators at a saved policy",
     "export": "save a policy as .pt2 or .onnx, to use without pgrun",
 }
+
+
+def typed_keys(arguments: Iterable[str]) -> set[str]:
+    return {argument.partition("=")[0].lstrip("+") for argument in arguments}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,11 +10,9 @@ from typing import Any
 from pgrun.config.schema import RECENT_EPISODES, to_dict
 from pgrun.store.directory import existing
 from pgrun.store.run import EPISODES, UPDATES, Run, Summary
-from pgrun.store.tables import Table, read_table
+from pgrun.store.tables import COUNTS, Table, read_table
 from pgrun.system.quiet import announce
 from pgrun.text import for_shell, number, shown_path
-
-_COUNTS = ("update", "episode", "steps", "episode_length")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ class RunResult:
     def _log(self, name: str) -> Table:
         table = read_table(existing(self.directory) / name, is_complete=self.status == "finished")
         return {
-            key: column.astype(int if key in _COUNTS else float) for key, column in table.items()
+            key: column.astype(int if key in COUNTS else float) for key, column in table.items()
         }
 
 

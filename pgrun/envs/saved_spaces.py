@@ -8,10 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from pgrun.config.schema import MAX_PARAMETERS
-from pgrun.envs.action_spaces import leaves_of
+from pgrun.envs.action_spaces import Space, leaves_of
 from pgrun.errors import UsageError
-
-Space = spaces.Space[Any]
 
 
 class Spaces(NamedTuple):
@@ -126,9 +124,7 @@ def _space(plain: dict[str, Any]) -> Space:
             box.bounded_above = array("bounded_above", bool)
             return box
         case "Discrete":
-            # Early releases of Gymnasium 1 take no dtype.
-            dtype = {} if plain["dtype"] == "int64" else {"dtype": plain["dtype"]}
-            return spaces.Discrete(plain["n"], start=plain["start"], **dtype)
+            return spaces.Discrete(plain["n"], start=plain["start"], dtype=plain["dtype"])
         case "MultiDiscrete":
             kind = plain["dtype"]
             return spaces.MultiDiscrete(array("nvec", kind), kind, start=array("start", kind))

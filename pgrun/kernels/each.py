@@ -61,6 +61,16 @@ class Layout(NamedTuple):
         return cls(steps[steps > 0], (steps > 0).astype(np.int64))
 
     @classmethod
+    def of_steps(cls, steps: int) -> "Layout":
+        """One run, with so many steps as one episode."""
+        return cls.of_runs(np.array([steps]))
+
+    @classmethod
+    def of_episodes(cls, lengths: np.ndarray) -> "Layout":
+        """One run, with those of these episodes that have any steps."""
+        return cls(lengths[lengths > 0], np.array([np.count_nonzero(lengths)]))
+
+    @classmethod
     def no_steps(cls, runs: int) -> "Layout":
         """An empty episode for each run, so that none is passed over."""
         return cls(np.zeros(runs, np.int64), np.ones(runs, np.int64))
@@ -74,6 +84,11 @@ class Layout(NamedTuple):
     def first_steps(self) -> np.ndarray:
         """[episodes]: where each starts."""
         return self.lengths.cumsum() - self.lengths
+
+    def rows_from(self, starts: np.ndarray) -> np.ndarray:
+        """[steps]: where each lies in another batch, in which these episodes begin at `starts`."""
+        offsets = (starts - self.first_steps).repeat(self.lengths)
+        return offsets + np.arange(len(offsets))
 
     @property
     def steps(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Share a kernel's work among threads. Kernels release the GIL, so the threads use real cores."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import pairwise
 from typing import TypeVar
 
@@ -15,9 +15,8 @@ WORTH_A_THREAD = 2_000_000
 class Threads:
     def __init__(self, count: int = 1) -> None:
         self.count = count
-        self._pool = ThreadPoolExecutor(max(count - 1, 1))
-        self._all = ThreadPoolExecutor(count)
-        self._side, self._started = ThreadPoolExecutor(1), list[Future[None]]()
+        self._pool = ThreadPoolExecutor(count)
+        self._started: Future[None] | None = None
 
     def share(
         self, job: Callable[[int, int, int], Result], items: int, work: float
@@ -35,20 +34,24 @@ class Threads:
 
     def in_order(self, job: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """`map`, for large jobs. Whichever thread is free takes the next item."""
-        return (self._all.map if self.count > 1 and len(items) > 1 else map)(job, items)
+        return (self._pool.map if self.count > 1 and len(items) > 1 else map)(job, items)
 
     def start(self, job: Callable[[], None]) -> None:
-        """Run `job` beside the caller's own work, if there is a core for it. `finish` waits for it."""
+        """Run `job` beside the caller's own work, if there is a core for it. `finish` waits for it.
+
+        Only one runs at a time, which leaves the other threads free for whatever it shares out.
+        """
+        self.finish()
         if self.count > 1:
-            self._started.append(self._side.submit(job))
+            self._started = self._pool.submit(job)
         else:
             job()
 
     def finish(self) -> None:
-        while self._started:
-            self._started.pop().result()
+        started, self._started = self._started, None
+        if started:
+            started.result()
 
     def close(self) -> None:
-        self._all.shutdown(cancel_futures=True)
-        self._side.shutdown()
-        self._pool.shutdown()
+        wait([self._started] if self._started else [])  # it may yet share work out
+        self._pool.shutdown(cancel_futures=True)

@@ -16,9 +16,8 @@ class AfterHistory(Wrapped):
         firsts, lengths = layout.first_steps, np.zeros_like(layout.lengths)
         episodes = np.searchsorted(firsts, steps, "right") - 1
         np.maximum.at(lengths, episodes, steps - firsts[episodes] + 1)
-        self._layout = Layout(lengths[lengths > 0], np.array([np.count_nonzero(lengths)]))
-        offsets = (firsts[lengths > 0] - self._layout.first_steps).repeat(self._layout.lengths)
-        self.history = offsets + np.arange(len(offsets))
+        self._layout = Layout.of_episodes(lengths)
+        self.history = self._layout.rows_from(firsts[lengths > 0])
         self._chosen = np.searchsorted(self.history, steps)
 
     def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:

@@ -76,11 +76,11 @@ class ModuleNetwork(TorchNetwork):
 
         parts = result if isinstance(result, tuple) else (result,)
         shapes = [tuple(getattr(part, "shape", ())) for part in parts]
-        features = shapes[1][-1:] if len(shapes) > 1 else ()
-        self.feature_size = (
-            memory.shape[1] if self.has_memory else math.prod(features) * bool(features)
-        )
-        expected = [(2, outputs), *[(2, self.feature_size)] * bool(self.feature_size)]
+        if self.has_memory:
+            self.feature_size = module.memory_size
+        elif len(shapes) > 1 and shapes[1]:
+            self.feature_size = shapes[1][-1]
+        expected = [(2, size) for size in (outputs, self.feature_size) if size]
         if shapes != expected:
             second = " and [batch, memory_size]" * self.has_memory
             raise UsageError(
@@ -118,12 +118,6 @@ class ModuleNetwork(TorchNetwork):
             )
             outputs.append(output)
         return torch.cat(outputs)[rows.argsort()]
-
-    def twin(self) -> "ModuleNetwork":
-        twin = copy.copy(self)
-        twin._module = copy.deepcopy(self._module)
-        twin._tensors = _trained(twin._module)
-        return twin
 
     def module(self, run: int) -> nn.Module:
         copy_into(self._tensors, self.parameters[:, self._trained])

@@ -1,6 +1,7 @@
 """What the rest of pgrun asks of a network, be it the policy's or the critic's."""
 
 import abc
+import copy
 from collections.abc import Callable
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -79,7 +80,7 @@ class Network(abc.ABC):
 
     def twin(self) -> "Network":
         """The same network, sharing `parameters`, for another thread to run."""
-        raise NotImplementedError
+        return copy.deepcopy(self, {id(self.parameters): self.parameters})
 
     def state(self) -> State:
         return {"network/parameters": self.parameters.take(self.columns, 1)}

@@ -74,22 +74,16 @@ class Normaliser:
         """Values that are not float32 are one run's."""
         if not self.size:
             return
-        if self._channels is not None:
+        if self._channels is not None and len(values):
             # A few hundred pictures tell a channel's moments well enough.
-            values = np.ascontiguousarray(values[:: -(-len(values) // _MOST_PICTURES) or 1])
-            layout = Layout(np.array([len(values)]), np.ones(1, np.int64))
+            values = np.ascontiguousarray(values[:: -(-len(values) // _MOST_PICTURES)])
+            layout = Layout.of_steps(len(values))
         if values.dtype == np.float32:
             _merge(layout, values, self.moments, self.shift, self.scale)
         else:
             for start in range(0, len(values), _BLOCK):
                 block = values[start : start + _BLOCK].astype(np.float32)
-                _merge(
-                    Layout.of_runs(np.array([len(block)])),
-                    block,
-                    self.moments,
-                    self.shift,
-                    self.scale,
-                )
+                _merge(Layout.of_steps(len(block)), block, self.moments, self.shift, self.scale)
         if self._channels is not None:
             self._share_within_channels(self._channels)
 

@@ -86,10 +86,7 @@ class InPieces(Wrapped):
         starts = layout.first_steps
         firsts = np.unique(starts // self._learning_steps, return_index=True)[1]
         return [
-            (
-                slice(starts[first], starts[first] + lengths.sum()),
-                Layout(lengths, np.array([len(lengths)])),
-            )
+            (slice(starts[first], starts[first] + lengths.sum()), Layout.of_episodes(lengths))
             for first, lengths in zip(firsts, np.split(layout.lengths, firsts[1:]), strict=True)
         ]
 
@@ -106,6 +103,4 @@ class InPieces(Wrapped):
 def _even_pieces(steps: int, most: int) -> list[tuple[slice, Layout]]:
     count = -(-steps // most)
     bounds = pairwise(steps * piece // count for piece in range(count + 1))
-    return [
-        (slice(first, stop), Layout.of_runs(np.array([stop - first]))) for first, stop in bounds
-    ]
+    return [(slice(first, stop), Layout.of_steps(stop - first)) for first, stop in bounds]

@@ -123,9 +123,7 @@ class Policy:
         seen: Any
         if self.defers:
             seen = Deferred(
-                lambda rows: inputs(
-                    batch.observations[rows], Layout.of_runs(np.array([len(rows)]))
-                ),
+                lambda rows: inputs(batch.observations[rows], Layout.of_steps(len(rows))),
                 np.arange(len(batch.rewards)),
             )
         else:
@@ -138,7 +136,7 @@ class Policy:
         if not self._users_class:
             return
         lengths = np.diff(batch.lengths.cumsum().clip(max=_CHECKED_STEPS), prepend=0)
-        start = Layout(lengths[lengths > 0], np.array([np.count_nonzero(lengths)]))
+        start = Layout.of_episodes(lengths)
         scored = self.network.forward(batch.observations[:_CHECKED_STEPS], start)
         acted = batch.outputs[:_CHECKED_STEPS]
         if (gap := abs(scored - acted).max()) > self._tolerance * (1 + abs(acted).max()):

@@ -39,8 +39,8 @@ class Batch(NamedTuple):
     def select(self, episodes: np.ndarray, counts: np.ndarray) -> "Batch":
         """The given episodes in the given order, as a batch with `counts` for each run."""
         chosen = Layout(self.lengths[episodes], counts)
-        offsets = (self.layout.first_steps[episodes] - chosen.first_steps).repeat(chosen.lengths)
-        return take(self, offsets + np.arange(len(offsets)), episodes)._replace(counts=counts)
+        rows = chosen.rows_from(self.layout.first_steps[episodes])
+        return take(self, rows, episodes)._replace(counts=counts)
 
 
 def on_own_pages(part: Batch) -> Batch:

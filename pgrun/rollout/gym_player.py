@@ -93,7 +93,7 @@ class LockstepPlayer(GymPlayer):
         self._writer = functools.cache(
             lambda _: EpisodeWriter(env, sampler, empty_batch(*self._room))
         )
-        self._layout = functools.cache(lambda steps: Layout.of_runs(np.array([steps])))
+        self._layout = functools.cache(Layout.of_steps)
 
     def width(self, request: Request, run: int, index: int) -> int:
         """About √N of N episodes, which leaves about √N groups for the cores to share.

@@ -16,7 +16,7 @@ from pgrun.text import shown_path
 EPISODE_COLUMNS = ["episode", "steps", "episode_return", "episode_length"]
 _UPDATE_COLUMNS = ["update", "episode", "steps"]
 INFO = "info/"
-_COUNTS = {"update", "episode", "steps", "episode_length"}
+COUNTS = {"update", "episode", "steps", "episode_length"}
 
 Table = dict[str, np.ndarray]
 
@@ -85,7 +85,7 @@ def _as_saved_again(text: str, needed: list[str]) -> Table:
         lines.append(reader.line_num)
         rows.append(cells)
     columns = {name: [row[place] for row in rows] for name, place in places.items()}
-    return parse_numbers(columns, lines, _COUNTS, finite=needed, delimiter=delimiter)
+    return parse_numbers(columns, lines, COUNTS, finite=needed, delimiter=delimiter)
 
 
 def _find_header(text: str, needed: list[str]) -> tuple[str, list[str], int]:

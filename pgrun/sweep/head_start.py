@@ -32,7 +32,7 @@ def head_start(cores: Cores) -> Iterator[Callable[[], None]]:
 def _learn_from_nothing(_: Connection) -> None:
     """One step on the smallest network. A kernel's code is the same for any size."""
     network = CompiledMlp(Architecture([1, 1], "relu"), np.zeros((1, 2)), 0, Threads())
-    layout, zeros = Layout.of_runs(np.array([1])), np.zeros((1, 1), np.float32)
+    layout, zeros = Layout.of_steps(1), np.zeros((1, 1), np.float32)
     gradient = network.vjp(zeros, layout, zeros)
     norms(gradient, layout)
     Optimiser("adam", network).ascend(gradient, layout, np.zeros(1))

@@ -9,7 +9,7 @@ from pgrun.config.schema import EnvSettings, Settings, flat_items, parse_setting
 from pgrun.errors import UsageError
 from pgrun.store.run import Run
 from pgrun.sweep.jobs import job_name
-from pgrun.text import spelled
+from pgrun.text import spelled_exactly
 
 Changes = Mapping[str, Any]  # by dotted key
 
@@ -51,10 +51,8 @@ def _task_values(env: EnvSettings) -> dict[str, Any]:
 
 def result_name(changed: Changes) -> str:
     """Each task has its own file."""
-    exact = [
-        (key.removeprefix("env.").removeprefix("kwargs."), value) for key, value in changed.items()
-    ]
     parts = [
-        (key, repr(value) if isinstance(value, float) else spelled(value)) for key, value in exact
+        (key.removeprefix("env.").removeprefix("kwargs."), spelled_exactly(value))
+        for key, value in changed.items()
     ]
     return f"eval_{job_name(parts)}.json" if parts else "eval.json"

@@ -7,13 +7,11 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from pgrun.analysis.report.curves import RETURN
 from pgrun.analysis.statistics import STATISTICS
 from pgrun.config.schema import BUDGETS
 from pgrun.errors import UsageError, suggest
-from pgrun.text import for_shell, spelled
+from pgrun.text import for_shell, spelled_exactly
 
 Condition = tuple[str, Any]  # a setting's key, and the value or values that it must have
 
@@ -59,7 +57,7 @@ def checked_options(given: Mapping[str, Any]) -> Options:
 def command_line(directories: Sequence[str], options: Options) -> str:
     """The command that makes this report."""
     uses: dict[str, list[list[str]]] = {
-        "where": [[f"{key}={as_typed(value)}"] for key, value in options.where],
+        "where": [[f"{key}={spelled_exactly(value)}"] for key, value in options.where],
         "metric": [[metric] for metric in options.metric],
         "line": [[f"{name}={height:.12g}"] for name, height in options.line],
         "label": [[f"{key}={value}", name] for (key, value), name in options.label],
@@ -73,15 +71,6 @@ def command_line(directories: Sequence[str], options: Options) -> str:
             for arguments in uses.get(name, [[str(value)]]):
                 words += [_flag(name), *arguments]
     return for_shell(*words)
-
-
-def as_typed(value: Any) -> str:
-    """Like `spelled`, but with every digit."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list | tuple | set | range):
-        return f"[{','.join(map(as_typed, value))}]"
-    return repr(value) if isinstance(value, float) else spelled(value)
 
 
 def _flag(name: str) -> str:

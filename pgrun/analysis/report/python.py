@@ -23,7 +23,6 @@ def report_from_python(runs: Any, **options: Any) -> Report:
 
 
 def _directories(runs: Any) -> list[Path]:
-    runs = getattr(runs, "directory", runs)
     if isinstance(runs, str | os.PathLike):
         return [existing(runs)]
     if isinstance(runs, Iterable) and (found := [p for run in runs for p in _directories(run)]):

@@ -7,10 +7,10 @@ from typing import Any
 
 from pgrun.analysis.report.cohorts import Values, experiment_values, in_any_order
 from pgrun.analysis.report.labels import short_values
-from pgrun.analysis.report.options import Condition, as_typed
+from pgrun.analysis.report.options import Condition
 from pgrun.errors import UsageError, suggest
 from pgrun.store.run import Run
-from pgrun.text import spelled
+from pgrun.text import spelled, spelled_exactly
 
 _ALIASES = {"env": "env.id", "net.name": "net", "baseline.name": "baseline"}
 _MOST_LISTED = 8
@@ -34,11 +34,11 @@ def meant_values(option: str, key: str, wanted: Any, among: Sequence[Values]) ->
     """The reprs of the values of `key` that `wanted` names: one, or a list of alternatives."""
     present = {repr(values.get(key)): values.get(key) for values in among}
     values = sorted(present.values(), key=in_any_order)
-    labels, text = short_values(values), as_typed(wanted)
+    labels, text = short_values(values), spelled_exactly(wanted)
 
     def named(text: str) -> set[str]:
         """In full, or failing that as a table shows it."""
-        for spellings in (map(as_typed, values), map(spelled, values), labels):
+        for spellings in (map(spelled_exactly, values), map(spelled, values), labels):
             pairs = zip(values, spellings, strict=True)
             if found := {repr(v) for v, s in pairs if _plain(s) == _plain(text)}:
                 return found
@@ -76,6 +76,6 @@ def selected(runs: Sequence[Run], where: Sequence[Condition]) -> list[Run]:
         if all(repr(own.get(key)) in meant for key, meant in allowed.items())
     ]
     if not kept:
-        conditions = " and ".join(f"{key}={as_typed(value)}" for key, value in where)
+        conditions = " and ".join(f"{key}={spelled_exactly(value)}" for key, value in where)
         raise UsageError(f"No run has {conditions} together. Leave one --where out.")
     return kept

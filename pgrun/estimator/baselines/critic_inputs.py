@@ -41,7 +41,7 @@ class CriticInputs:
             return self._timed(seen, batch.t, batch.layout)
         return Deferred(
             lambda rows: self._timed(
-                np.asarray(seen[rows]), batch.t[rows], Layout.of_runs(np.array([len(rows)]))
+                np.asarray(seen[rows]), batch.t[rows], Layout.of_steps(len(rows))
             ),
             np.arange(len(seen)),
         )
