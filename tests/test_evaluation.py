@@ -1,6 +1,7 @@
 """`pgrun eval` on changed tasks, against rules, and over sweeps."""
 
 import json
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 
 import pgrun
+from pgrun.cli import python_evaluate
+from pgrun.system.processes import Cores
 
 LINE = "experiment=plain env=gym env.id=test_evaluation:Stall updates=1 episodes_per_update=2"
 
@@ -166,3 +169,25 @@ def test_evaluating_from_python(run):
 )
 def test_mistakes_get_one_line(run, refusal, more, expected):
     assert expected in refusal(f"eval run --trust --episodes 2 {more}")
+
+
+def test_a_sweep_is_evaluated_alike_on_any_number_of_cores(train, monkeypatch):
+    runs, results = train(f"-m {LINE} lr=0.1,0.2 num_seeds=2 cores=1"), []
+    for cores in (Cores(1), Cores(3, "fork" if sys.platform == "linux" else None)):
+        monkeypatch.setattr(python_evaluate, "usable_cores", lambda *_, cores=cores, **__: cores)
+        results.append(pgrun.evaluate(runs, against=[lambda _: 2], episodes=5))
+    assert results[0] == results[1] and len({str(one["returns"]) for one in results[0]}) > 1
+
+
+def test_compiled_dynamics_play_only_when_asked_for(train, refusal):
+    (run,) = train("episodes=400")
+    (plain,), (compiled,) = (
+        pgrun.evaluate(run, changes, episodes=200) for changes in ({}, {"env.compiled": True})
+    )
+    assert plain["changed"] == {} and compiled["changed"] == {"env.compiled": True}
+    assert plain["returns"] != compiled["returns"]
+    assert compiled["mean_return"] == pytest.approx(plain["mean_return"], rel=0.15)
+    assert len([*run.directory.glob("eval*.json")]) == 2
+    assert "Remove env.compiled" in refusal(
+        "eval --against random", run.directory, "env.compiled=true"
+    )

@@ -1,6 +1,7 @@
 """pgrun replaces no file that it did not write."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -73,3 +74,18 @@ def test_commands_keep_files_that_have_their_results_names(train, command):
         assert command(line)[0] == 0
     assert {path.read_text() for path in mine} == {"mine"}
     assert sorted(map(str, Path().glob("results*"))) == ["results.csv", "results.pgrun.csv"]
+
+
+def test_a_result_that_is_open_in_excel_gets_a_file_beside_it(monkeypatch, capsys):
+    path, replace = write_result(Path("results.csv").absolute(), b"old"), os.replace
+
+    def replace_unless_open(source, target):
+        if target == path:
+            raise PermissionError
+        replace(source, target)
+
+    with monkeypatch.context() as excel:
+        excel.setattr(os, "replace", replace_unless_open)
+        assert write_result(path, b"new").read_bytes() == b"new" and path.read_bytes() == b"old"
+    assert "open in another program" in capsys.readouterr().err
+    assert write_result(path, b"newer") == path

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -158,14 +159,23 @@ def test_statistics_match_scipy(first, second):
     from scipy import stats
 
     first, second = np.array(first, float), np.array(second, float)
-    assert statistics.interquartile_mean(first) == pytest.approx(stats.trim_mean(first, 0.25))
+    references = {
+        "iqm": partial(stats.trim_mean, proportiontocut=0.25),
+        "mean": np.mean,
+        "median": np.median,
+    }
+    (counts,) = statistics.resampled_counts(len(first), 3)
+    for name, reference in references.items():
+        assert statistics.STATISTICS[name](first) == pytest.approx(reference(first))
+        by_hand = [reference(np.sort(first).repeat(row)) for row in counts]
+        assert statistics.bootstrap(first, statistics.STATISTICS[name], 3) == pytest.approx(by_hand)
     pairs = np.sign(first[:, None] - second)
     assert statistics.chance_of_beating(first, second) == pytest.approx((pairs.mean() + 1) / 2)
 
 
 def test_intervals_cover_the_truth_about_95_times_in_100():
     low, high = statistics.interval(
-        np.random.default_rng(0).normal(size=(400, 30)), statistics.interquartile_mean, 500
+        np.random.default_rng(0).normal(size=(400, 30)), statistics.STATISTICS["iqm"], 500
     )
     assert 0.9 < ((low < 0) & (high > 0)).mean() < 0.98
 

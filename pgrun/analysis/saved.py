@@ -20,7 +20,7 @@ from pgrun.store.checkpoint import Snapshot, check_fit, read_checkpoint, rows_of
 from pgrun.store.directory import existing
 from pgrun.store.run import Run, run_paths
 from pgrun.store.snapshots import choose
-from pgrun.system.processes import usable_cores
+from pgrun.system.processes import Cores
 from pgrun.text import shown_path
 
 
@@ -63,11 +63,10 @@ def restore(saved: Saved, env: EnvFacts, threads: int = 1) -> Policy:
 
 
 def rollout_for(
-    saved: Saved, policy: Policy, env: EnvFacts, greedy: bool = False, fresh_process: bool = True
+    saved: Saved, policy: Policy, env: EnvFacts, cores: Cores, greedy: bool = False
 ) -> Rollout:
     """On a new instance of the environment, under wrappers in the state that training left them."""
     check_variables(saved.run.read_summary().sources, saved.run.path)
-    cores = usable_cores(None, fresh_process)
     rollout = make_rollout([saved.run.settings], policy, env, cores, greedy)
     if isinstance(rollout, GymRollout):
         rollout.wrappers_state = saved.environment.get("state")

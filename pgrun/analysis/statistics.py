@@ -3,51 +3,76 @@
 These are a few lines of NumPy, because importing scipy.stats would add a second to every sweep.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 # With fewer values than this, a bootstrap interval is far too narrow to show.
 FEWEST_FOR_INTERVAL = 5
-_RESAMPLED_AT_ONCE = 2**22
-
-Statistic = Callable[[np.ndarray], np.ndarray]
+_RESAMPLED_AT_ONCE = 2**20
 
 
-def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """The mean of the middle half, along the last axis."""
-    cut = values.shape[-1] // 4
-    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(-1)
+class Statistic(NamedTuple):
+    """The mean along the last axis, without the lowest and the highest `trim` of the values."""
+
+    name: str
+    trim: float
+
+    def dropped(self, count: int) -> int:
+        """At each end."""
+        return min(int(count * self.trim), (count - 1) // 2)
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        count = values.shape[-1]
+        return np.sort(values)[..., self.dropped(count) : count - self.dropped(count)].mean(-1)
 
 
-def mean(values: np.ndarray) -> np.ndarray:
-    return values.mean(-1)
+STATISTICS = {
+    "iqm": Statistic("interquartile mean", 0.25),
+    "mean": Statistic("mean", 0),
+    "median": Statistic("median", 0.5),
+}
 
 
-def median(values: np.ndarray) -> np.ndarray:
-    return np.median(values, axis=-1)
-
-
-STATISTICS: dict[str, Statistic] = {"iqm": interquartile_mean, "mean": mean, "median": median}
-STATISTIC_NAMES = {"iqm": "interquartile mean", "mean": "mean", "median": "median"}
+def resampled_counts(count: int, resamples: int, seed: int = 0) -> Iterator[np.ndarray]:
+    """Blocks of [resamples, count]: how often each value comes up in `count` draws with replacement."""
+    rng, at_once = np.random.default_rng(seed), max(_RESAMPLED_AT_ONCE // count, 1)
+    for done in range(0, resamples, at_once):
+        rows = min(at_once, resamples - done)
+        picks = rng.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
+        yield np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
 
 
 def bootstrap(
     values: np.ndarray, statistic: Statistic, resamples: int = 2000, seed: int = 0
 ) -> np.ndarray:
-    """[..., count] to [..., resamples]: the statistic of the last axis, redrawn with replacement."""
-    rng, count = np.random.default_rng(seed), values.shape[-1]
-    at_once = max(_RESAMPLED_AT_ONCE // values.size, 1)
-    sizes = [min(at_once, resamples - done) for done in range(0, resamples, at_once)]
-    parts = [statistic(values.take(rng.integers(count, size=(size, count)), -1)) for size in sizes]
-    return np.concatenate(parts, axis=-1)
+    """[..., count] to [..., resamples]: the statistic of the last axis, redrawn with replacement.
+
+    Once the values are sorted, a resample's trimmed mean is a weighted sum of them. The weights are
+    the same at every point of a curve, so a whole band is one matrix product.
+    """
+    ordered, count = np.sort(values), values.shape[-1]
+    dropped = statistic.dropped(count)
+    middle = ordered[..., count // 2, None]  # measuring from here keeps ties exact
+    sums = []
+    for counts in resampled_counts(count, resamples, seed):
+        # Draws are in sorted order too, so trimming them clips their running count.
+        weights = np.diff(counts.cumsum(1).clip(dropped, count - dropped), prepend=dropped)
+        sums.append((ordered - middle) @ weights.T.astype(float))
+    return middle + np.concatenate(sums, axis=-1) / (count - 2 * dropped)
+
+
+def percentile_interval(draws: np.ndarray) -> np.ndarray:
+    """[..., resamples] to [2, ...]: the middle 95%."""
+    return np.quantile(draws, [0.025, 0.975], axis=-1)
 
 
 def interval(values: np.ndarray, statistic: Statistic, resamples: int = 2000) -> np.ndarray:
     """[..., count] to [2, ...]: the 95% percentile bootstrap interval, or NaN from too few values."""
     if values.shape[-1] < FEWEST_FOR_INTERVAL:
         return np.full((2, *values.shape[:-1]), np.nan)
-    return np.quantile(bootstrap(values, statistic, resamples), [0.025, 0.975], axis=-1)
+    return percentile_interval(bootstrap(values, statistic, resamples))
 
 
 def chance_of_beating(first: np.ndarray, second: np.ndarray) -> float:

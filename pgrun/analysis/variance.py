@@ -47,7 +47,7 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
     env, cores = inspect_env(settings.env), usable_cores(None, fresh_process=True)
     policy, backend = restore(saved, env, cores.count), Backend(settings, "cpu", cores.count)
     _check_size(batches * policy.network.parameters.size, "gradients")
-    with contextlib.closing(rollout_for(saved, policy, env)) as rollout:
+    with contextlib.closing(rollout_for(saved, policy, env, cores)) as rollout:
         drawn = _draw(rollout, settings, batches + _FITTING_BATCHES, batch_size)
     measured, fitting = drawn[:batches], drawn[batches:]
 
@@ -132,9 +132,8 @@ def noise_of(returns: str, baseline: str, draws: np.ndarray, reference: np.ndarr
     own, theirs = draws.astype(np.float64), reference.astype(np.float64)
     grams = own @ own.T, own @ theirs.T, theirs @ theirs.T
 
-    def measures(picks: np.ndarray) -> np.ndarray:
-        """[resamples, batches] of batch numbers to [3, resamples]."""
-        counts = np.array([np.bincount(row, minlength=len(own)) for row in picks], float)
+    def measures(counts: np.ndarray) -> np.ndarray:
+        """[resamples, batches] of how often each batch counts, to [3, resamples]."""
         pairs = len(own) ** 2 - (counts**2).sum(1)
         signal, shared, their_signal = (
             (((counts @ gram) * counts).sum(1) - counts**2 @ gram.diagonal()) / pairs
@@ -147,8 +146,8 @@ def noise_of(returns: str, baseline: str, draws: np.ndarray, reference: np.ndarr
         )
         return np.array([variance, np.nan_to_num(signal.clip(0) / variance), cosine])
 
-    batches = np.arange(len(own))
-    table = np.c_[measures(batches[None]), statistics.interval(batches, measures, 500).T]
+    resampled = measures(np.concatenate([*statistics.resampled_counts(len(own), 500)], dtype=float))
+    table = np.c_[measures(np.ones((1, len(own)))), statistics.percentile_interval(resampled).T]
     if table[1, 1] == 0:  # a mean that is lost in the noise has no direction to compare
         table[2] = np.nan
     return Noise(returns, baseline, *map(tuple, table.tolist()))

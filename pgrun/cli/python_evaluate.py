@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pgrun.analysis.evaluation.command import options_of, runs_to_evaluate
 from pgrun.analysis.evaluation.result import Evaluator
-from pgrun.analysis.saved import open_saved
+from pgrun.analysis.evaluation.sharing import evaluate_ahead
 from pgrun.cli.outcome import RunResult
 from pgrun.cli.python import in_python
 from pgrun.cli.python_values import dotted, plain
 from pgrun.errors import UsageError
 from pgrun.store.directory import existing
+from pgrun.system.processes import usable_cores
 
 Rule = str | Callable[[Any], Any]
 
@@ -34,14 +36,18 @@ def evaluate_from_python(
     rules = [against] if isinstance(against, str) or callable(against) else [*against]
     options = options_of(int(episodes), greedy, checkpoint, rules)
     task = {key.lstrip("+"): plain(value, key) for key, value in dotted(changes)}
-    evaluator, results = Evaluator(options, fresh_process=False), []
+    listed, trusted = [], set[Path]()
     for given in [runs] if isinstance(runs, str | os.PathLike) else runs:
         is_trusted = trust or isinstance(given, RunResult)  # which the caller has just trained
-        for run in runs_to_evaluate(existing(given), is_trusted):
-            try:
-                result = evaluator(open_saved(run.path, checkpoint, is_trusted), task)
-            except UsageError as error:
-                raise UsageError(in_python(str(error))) from None
-            result.save()
-            results.append({"directory": run.path, "seed": run.settings.seed} | result.as_json())
+        listed += (found := runs_to_evaluate(existing(given), is_trusted))
+        trusted |= {run.path for run in found if is_trusted}
+    cores, results = usable_cores(None, fresh_process=False), []
+    evaluation_of = evaluate_ahead(Evaluator(options, task, trusted, cores), listed)
+    for run in listed:
+        try:
+            result = evaluation_of(run)
+        except UsageError as error:
+            raise UsageError(in_python(str(error))) from None
+        result.save()
+        results.append({"directory": run.path, "seed": run.settings.seed} | result.as_json())
     return results

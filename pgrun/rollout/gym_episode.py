@@ -54,6 +54,9 @@ def _compute_and_draw(
     return _draw(sampler, rng, bounded, outputs, allowed, actions, row)
 
 
+_linked = functools.cache(kernel)
+
+
 class EpisodeWriter:
     """Plain environments, reset by hand: Gymnasium's vector ones add a filler step at each end."""
 
@@ -75,7 +78,7 @@ class EpisodeWriter:
         arguments += buffer.outputs, buffer.allowed, buffer.actions
         if not self._kernel:
             self._kernel = unchecked(
-                kernel(_compute_and_draw if self._policy else _draw), *arguments, 0
+                _linked(_compute_and_draw if self._policy else _draw), *arguments, 0
             )
         self._act = functools.partial(self._kernel, *arguments)
 

@@ -104,12 +104,10 @@ class Workers:
 
 
 def _reply(child: Child) -> Played | None:
-    # A dead worker's own children can keep its pipe open, so waiting for its end is not enough.
-    while not child.pipe.poll(0.2) and child.process.is_alive():
-        pass
-    reply: Any = UsageError("A process that was stepping the environment died.")
-    with contextlib.suppress(EOFError, ConnectionResetError):
-        reply = child.pipe.recv() if child.pipe.poll() else reply
+    try:
+        reply = child.receive()
+    except EOFError:
+        raise UsageError("A process that was stepping the environment died.") from None
     if isinstance(reply, Exception):
         raise reply
     return reply and reply._replace(batch=on_own_pages(reply.batch))

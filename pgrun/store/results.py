@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from pgrun.store import format_1
-from pgrun.store.files import write_whole
+from pgrun.store.files import FileInUseError, write_whole
 from pgrun.text import shown_path
 
 LISTING = ".pgrun-results.json"
@@ -18,24 +18,29 @@ Listing = dict[str, list[str]]
 
 
 def write_result(path: Path, content: bytes) -> Path:
-    """Write `path`, or a file beside it if `path` is not as pgrun left it. Returns which."""
-    listing = _read_listing(path.parent)
+    """Write `path`, or a file beside it if `path` is in use or not as pgrun left it. Returns which."""
+    listing, reason = _read_listing(path.parent), "pgrun did not write"
     for attempt in itertools.count():
         mark = ".pgrun" if attempt == 1 else f".pgrun-{attempt}"
         chosen = path.with_name(f"{path.stem}{mark}{path.suffix}") if attempt else path
-        if not os.path.lexists(chosen):
-            present = []
-            break
-        if chosen.is_file() and not chosen.is_symlink():
+        present = []
+        if os.path.lexists(chosen):
+            if not chosen.is_file() or chosen.is_symlink():
+                continue
             present = [_digest(chosen.read_bytes())]
-            if present[0] in listing.get(chosen.name, ()):
-                break
-    # The listing goes first and keeps the old digest, so a kill between the two writes is harmless.
-    _write_listing(path.parent, listing | {chosen.name: [_digest(content), *present]})
-    write_whole(chosen, content)
+            if present[0] not in listing.get(chosen.name, ()):
+                continue
+        # The listing goes first and keeps the old digest, so a kill between the two writes is harmless.
+        listing[chosen.name] = [_digest(content), *present]
+        _write_listing(path.parent, listing)
+        try:
+            write_whole(chosen, content)
+            break
+        except FileInUseError:
+            reason = "is open in another program"
     if chosen != path:
         print(
-            f"Kept {shown_path(path)}, which pgrun did not write, and wrote {chosen.name} beside it.",
+            f"Kept {shown_path(path)}, which {reason}, and wrote {chosen.name} beside it.",
             file=sys.stderr,
         )
     return chosen

@@ -1,5 +1,7 @@
 """Settings as YAML, which keeps what JSON loses: keys that are not text, infinities and bytes."""
 
+import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +10,8 @@ import yaml
 
 from pgrun.config.schema import Settings, defining_values, to_dict
 
-# Runs mostly differ only in their seed, each is written several times, and YAML is slow to write.
+# YAML is slow, and runs mostly differ only in their seed, so the rest is written and read once.
+_SEED_LINE = re.compile(rb"(?:#[\w ,]*\n)?seed: ([1-9]\d*)\n")
 _bodies: dict[str, str] = {}
 _MOST_BODIES = 4096
 
@@ -26,7 +29,17 @@ def to_yaml(settings: Settings) -> str:
 
 
 def from_yaml(text: str | bytes) -> dict[str, Any]:
-    """Raises ValueError if `text` is not a YAML mapping."""
+    """Raises ValueError if `text` is not a YAML mapping. Do not edit what lies inside the result."""
+    content = text.encode() if isinstance(text, str) else text
+    if seeded := _SEED_LINE.match(content):
+        tree = _parsed(content[: seeded.start(1)] + b"0" + content[seeded.end(1) :])
+        if tree["seed"] == 0:  # unless a later line gives another
+            return tree | {"seed": int(seeded[1])}
+    return dict(_parsed(content))
+
+
+@functools.lru_cache(_MOST_BODIES)
+def _parsed(text: bytes) -> dict[str, Any]:
     try:
         tree = yaml.load(text, yaml.CSafeLoader)
     except yaml.YAMLError as error:

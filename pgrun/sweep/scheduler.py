@@ -1,5 +1,6 @@
 """Spread pieces over the cores, and let a run that crashes fail alone."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -127,11 +128,8 @@ class _Scheduler:
 
     @staticmethod
     def _read(child: Child) -> Message:
-        try:
-            if child.pipe.poll():
-                return child.pipe.recv()
-        except (EOFError, ConnectionError):
-            pass
+        with contextlib.suppress(EOFError):
+            return child.receive()
         child.process.join(1)
         child.kill()
         return Ended(f"Its process died with exit code {child.process.exitcode}.")

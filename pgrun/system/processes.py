@@ -46,6 +46,16 @@ class Child:
         self.process.start()
         theirs.close()
 
+    def receive(self) -> Any:
+        """Wait for its next message. Raises EOFError if it has died."""
+        # A dead child's own children can keep its pipe open, so waiting for that to close is not enough.
+        while not self.pipe.poll(0.2) and self.process.is_alive():
+            pass
+        with contextlib.suppress(ConnectionError):
+            if self.pipe.poll():
+                return self.pipe.recv()
+        raise EOFError
+
     def dismiss(self) -> None:
         """Ask an idle child to leave, and kill one that does not."""
         with contextlib.suppress(OSError):

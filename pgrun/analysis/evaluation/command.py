@@ -8,6 +8,7 @@ from typing import Any
 
 from pgrun.analysis.evaluation.result import Evaluation, Evaluator, Options
 from pgrun.analysis.evaluation.rules import Rule
+from pgrun.analysis.evaluation.sharing import evaluate_ahead
 from pgrun.analysis.evaluation.tables import describe
 from pgrun.analysis.evaluation.tasks import Changes, on_changed_task
 from pgrun.analysis.saved import open_only_run, open_saved
@@ -17,6 +18,7 @@ from pgrun.envs.factories import local_factory
 from pgrun.errors import UsageError
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.run import Run
+from pgrun.system.processes import usable_cores
 from pgrun.text import shown_path, spelled, typed_path
 
 
@@ -41,9 +43,10 @@ def evaluate(
         saved = open_only_run(root, options.checkpoint, trust)
         record(on_changed_task(saved, tasks[0]), greedy, typed_path(video))
 
-    evaluator, failures = Evaluator(options, fresh_process=True), 0
+    cores, failures = usable_cores(None, fresh_process=True), 0
     for index, changes in enumerate(tasks):
-        results, failed = _evaluate_each(evaluator, runs, changes, options.checkpoint, trust)
+        evaluator = Evaluator(options, changes, {run.path for run in runs if trust}, cores)
+        results, failed = _save_each(runs, evaluate_ahead(evaluator, runs))
         typed = "".join(f", {key}={spelled(value)}" for key, value in changes.items())
         kind = "greedy" if greedy else "sampled"
         print(
@@ -78,20 +81,19 @@ def runs_to_evaluate(root: Path, trust: bool) -> list[Run]:
     return ready or runs
 
 
-def _evaluate_each(
-    evaluator: Evaluator, runs: Sequence[Run], changes: Changes, checkpoint: str, trust: bool
+def _save_each(
+    runs: Sequence[Run], evaluation_of: Callable[[Run], Evaluation]
 ) -> tuple[list[Evaluation], list[Path]]:
     results, failed, said = [], [], set()
     for run in runs:
         try:
-            results.append(evaluator(open_saved(run.path, checkpoint, trust), changes))
+            results.append(evaluation_of(run))
             results[-1].save()
         except (Exception, SystemExit) as error:
             if len(runs) == 1 and not isinstance(error, SystemExit):
                 raise
-            if (
-                message := str(error) if isinstance(error, UsageError) else traceback.format_exc()
-            ) not in said:
+            message = str(error) if isinstance(error, UsageError) else traceback.format_exc()
+            if message not in said:
                 print(message, file=sys.stderr)
             said.add(message)
             failed.append(run.path)

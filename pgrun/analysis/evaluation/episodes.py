@@ -14,6 +14,7 @@ from pgrun.kernels.randomness import TESTING
 from pgrun.rollout.base import Request
 from pgrun.rollout.faults import find_faults
 from pgrun.system.numerics import repeatable_numerics
+from pgrun.system.processes import Cores
 from pgrun.text import shown_path
 
 # The most to play in one go, which bounds the memory that their steps take.
@@ -60,23 +61,19 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Spread":
-        bounds = statistics.interval(values, statistics.mean)
+        bounds = statistics.interval(values, statistics.STATISTICS["mean"])
         std = float(values.std(ddof=1)) if len(values) > 1 else None
         return cls(float(values.mean()), std, None if np.isnan(bounds[0]) else bounds.tolist())
 
 
-def play_policy(
-    saved: Saved, env: EnvFacts, episodes: int, greedy: bool, fresh_process: bool
-) -> Outcomes:
+def play_policy(saved: Saved, env: EnvFacts, episodes: int, greedy: bool, cores: Cores) -> Outcomes:
     settings, returns, info = saved.run.settings, [], []
     at_once = min(
         _VALUES_AT_ONCE // (env.values_per_step * env.likely_length) + 1, _EPISODES_AT_ONCE
     )
     with (
         repeatable_numerics(settings.uses_torch),
-        contextlib.closing(
-            rollout_for(saved, restore(saved, env), env, greedy, fresh_process)
-        ) as rollout,
+        contextlib.closing(rollout_for(saved, restore(saved, env), env, cores, greedy)) as rollout,
     ):
         for done in range(0, episodes, at_once):
             count = min(at_once, episodes - done)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from pgrun.analysis.evaluation.episodes import Outcomes, Spread, play_policy
 from pgrun.analysis.evaluation.rules import Rule, play_rule
 from pgrun.analysis.evaluation.tasks import Changes, differences, on_changed_task, result_name
-from pgrun.analysis.saved import Saved
+from pgrun.analysis.saved import Saved, open_saved
 from pgrun.config.schema import SUCCESS
-from pgrun.envs.catalogue import inspect_env
+from pgrun.errors import UsageError
 from pgrun.store.files import StorageError, json_bytes
 from pgrun.store.results import write_result
-from pgrun.store.run import EPISODES
+from pgrun.store.run import EPISODES, Run
 from pgrun.store.tables import INFO
+from pgrun.sweep.jobs import EnvCatalogue
+from pgrun.system.processes import Cores
 
 
 class Options(NamedTuple):
@@ -31,7 +33,8 @@ class Options(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     directory: Path
-    options: Options
+    checkpoint: str
+    greedy: bool
     trained_episodes: int
     changed: dict[str, Any]
     policy: Outcomes
@@ -43,10 +46,10 @@ class Evaluation:
             lead = Spread.of(self.policy.returns - theirs.returns)
             against[name] = {"lead": lead.mean, "lead_interval": lead.interval} | theirs.as_json()
         return {
-            "checkpoint": self.options.checkpoint,
+            "checkpoint": self.checkpoint,
             "trained_episodes": self.trained_episodes,
-            "greedy": self.options.greedy,
-            "episodes": self.options.episodes,
+            "greedy": self.greedy,
+            "episodes": len(self.policy.returns),
             "changed": self.changed,
             **self.policy.as_json(),
             "against": against,
@@ -59,18 +62,31 @@ class Evaluation:
             print(f"{error} The result is only printed.", file=sys.stderr)
 
 
+@dataclasses.dataclass
 class Evaluator:
-    """A sweep's settings share their seeds, so each rule plays each seed's episodes once."""
+    """On one task. A sweep's settings share their seeds, so each rule plays each seed's episodes once."""
 
-    def __init__(self, options: Options, fresh_process: bool) -> None:
-        self._options, self._fresh_process = options, fresh_process
+    options: Options
+    changes: Changes
+    trusted: Collection[Path]  # the runs whose code may be imported
+    cores: Cores
+
+    def __post_init__(self) -> None:
+        self._envs = EnvCatalogue()
         self._played: dict[str, dict[str, Outcomes]] = {}
 
-    def __call__(self, trained: Saved, changes: Changes) -> Evaluation:
-        saved, options = on_changed_task(trained, changes), self._options
+    def __call__(self, run: Run) -> Evaluation:
+        trained = open_saved(run.path, self.options.checkpoint, run.path in self.trusted)
+        saved, options = on_changed_task(trained, self.changes), self.options
         settings = saved.run.settings
-        env = inspect_env(replace(settings.env, compiled=False))
-        policy = play_policy(saved, env, options.episodes, options.greedy, self._fresh_process)
+        # Gymnasium's own environment unless asked, which also checks the dynamics that trained it.
+        is_compiled = "env.compiled" in self.changes and settings.env.compiled
+        env = self._envs(replace(settings, env=replace(settings.env, compiled=is_compiled)))
+        if env.dynamics and options.rules:
+            raise UsageError(
+                "A rule cannot play the same episodes as compiled dynamics. Remove env.compiled=true."
+            )
+        policy = play_policy(saved, env, options.episodes, options.greedy, self.cores)
         key = repr((settings.env, settings.seed, saved.environment and saved.run.path))
         if key not in self._played:
             self._played[key] = {
@@ -81,7 +97,16 @@ class Evaluator:
             policy = policy.counting_success()
             rules = {name: outcomes.counting_success() for name, outcomes in rules.items()}
         changed = differences(trained.run.settings, settings)
-        return Evaluation(saved.run.path, options, saved.snapshot.episodes, changed, policy, rules)
+        changed |= {"env.compiled": True} if env.dynamics else {}  # whose episodes are others
+        return Evaluation(
+            saved.run.path,
+            options.checkpoint,
+            options.greedy,
+            saved.snapshot.episodes,
+            changed,
+            policy,
+            rules,
+        )
 
 
 def _logged_success(saved: Saved) -> bool:

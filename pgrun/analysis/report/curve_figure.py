@@ -14,7 +14,7 @@ from pgrun.analysis.report.cohorts import in_any_order
 from pgrun.analysis.report.curves import RETURN, SUCCESS_RATE
 from pgrun.analysis.report.figures import Figure, Look, mark_lines, mark_solved
 from pgrun.analysis.report.panels import Panel
-from pgrun.analysis.statistics import STATISTIC_NAMES
+from pgrun.analysis.statistics import STATISTICS
 
 _MOST_COLOURED = 8
 _MARKERS = ("", "o", "s", "^", "v", "D", "x", "+")
@@ -85,7 +85,7 @@ def _description(panels: Sequence[Panel], look: Look) -> str:
     if counts == [1]:
         return "One seed"
     seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
-    text = f"{STATISTIC_NAMES[look.options.statistic].capitalize()} of {seeds} seeds"
+    text = f"{STATISTICS[look.options.statistic].name.capitalize()} of {seeds} seeds"
     has_bands = any(np.isfinite(band.low).any() for band in bands.values())
     return text + ", with 95% bootstrap band" * (has_bands and not look.options.no_bands)
 

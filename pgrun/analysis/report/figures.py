@@ -23,7 +23,7 @@ from pgrun.analysis.report.palette import COLOURS, DASHES, Palette
 from pgrun.analysis.report.panels import Names
 from pgrun.analysis.report.seed_group import SeedGroup
 from pgrun.analysis.report.smoothing import Window
-from pgrun.analysis.statistics import STATISTIC_NAMES
+from pgrun.analysis.statistics import STATISTICS
 from pgrun.store.results import write_result
 from pgrun.store.run import Run
 from pgrun.text import number, spelled
@@ -157,7 +157,7 @@ def ranking_figure(comparison: Comparison, look: Look) -> Figure:
     heading = look.heading(comparison.title, f"Each seed scores {comparison.measure}")
     figure.suptitle(heading, x=0.01, ha="left", fontsize=11)
 
-    statistic = STATISTIC_NAMES[comparison.statistic].capitalize()
+    statistic = STATISTICS[comparison.statistic].name.capitalize()
     statistic += ", with 95% interval" * bool(np.isfinite(lows).any())
     legend = {"One seed": seeds, statistic: Line2D([], [], color="0.3", marker="o")}
     legend |= mark_lines(axes.axvline, look.lines_for(RETURN))
@@ -185,7 +185,7 @@ def heat_map(comparison: Comparison, look: Look) -> Figure | None:
     else:
         image = _cells(axes, groups, {key: levels[key] for key in keys})
     others = [key for key in comparison.varied if key not in keys]
-    measure = f"Return at {comparison.scored_at}, {STATISTIC_NAMES[comparison.statistic]}"
+    measure = f"Return at {comparison.scored_at}, {STATISTICS[comparison.statistic].name}"
     measure += f", at the best {', '.join(others)}" * bool(others)
     axes.set_title(look.heading(comparison.title, measure, width=70))
     axes.set(xlabel=keys[0], ylabel=keys[1])
