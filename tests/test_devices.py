@@ -1,4 +1,4 @@
-"""Which device a job gets, with cards that are only pretended."""
+"""Which device a job gets, with gpus that are only pretended."""
 
 import ctypes
 import sys
@@ -13,28 +13,28 @@ from msgspec.structs import replace
 
 from pgrun.errors import UsageError
 from pgrun.store.run import Run
-from pgrun.sweep import cards, scheduler
+from pgrun.sweep import gpus, scheduler
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece, plan_pieces
 from pgrun.system.generators import globals_preserved, seed_globals
 from pgrun.system.processes import Cores
 
 SCREENS = "env=gym env.id=test_images:Spot +env.kwargs.shape=[84,84,3] net=conv"
-BROKEN = cards.Cards({}, {"cuda:0": "torch 2 cannot use cuda:0: no kernel image"})
+BROKEN = gpus.Gpus({}, {"cuda:0": "torch 2 cannot use cuda:0: no kernel image"})
 
 
 @pytest.fixture
 def with_cards(monkeypatch):
     def pretend(found):
-        monkeypatch.setattr(cards, "has_driver", lambda: True)
-        monkeypatch.setattr(cards, "find_cards", finder := mock.Mock(return_value=found))
+        monkeypatch.setattr(gpus, "has_driver", lambda: True)
+        monkeypatch.setattr(gpus, "find_gpus", finder := mock.Mock(return_value=found))
         return finder
 
     return pretend
 
 
 def working(count, free=2**36):
-    return cards.Cards({f"cuda:{index}": free for index in range(count)}, {})
+    return gpus.Gpus({f"cuda:{index}": free for index in range(count)}, {})
 
 
 def runs_of(line, count=1):
@@ -93,14 +93,14 @@ def test_each_card_is_tried_with_real_work(monkeypatch):
     monkeypatch.setattr(torch, "ones", ones)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (5, 9))
-    found = cards.try_cards()
+    found = gpus.try_gpus()
     assert found.free_bytes == {"cuda:1": 5} and found.problems["cuda:0"].endswith("is available")
 
 
 def test_a_trial_that_crashes_is_a_problem_not_a_crash(monkeypatch):
     Path("crash.py").write_text("raise SystemExit(3)")
-    monkeypatch.setattr(cards, "__file__", "crash.py")
-    assert "crashed" in cards.find_cards.__wrapped__().problems["cuda"]
+    monkeypatch.setattr(gpus, "__file__", "crash.py")
+    assert "crashed" in gpus.find_gpus.__wrapped__().problems["cuda"]
 
 
 def test_cpu_jobs_start_beside_gpu_jobs_and_each_card_takes_one():

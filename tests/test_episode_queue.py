@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pgrun.rollout.base import Request
-from pgrun.rollout.episode_queue import EpisodeQueue, Progress
+from pgrun.rollout.episode_queue import EpisodeQueue, QueueCounts
 
 
 @given(st.integers(1, 60), st.integers(1, 3), st.integers(2, 4), st.integers(0, 10**6))
 def test_no_episode_that_the_batch_needs_is_cut_short(steps, width, processes, seed):
-    rng, shared = np.random.default_rng(seed), multiprocessing.Value(Progress)
+    rng, shared = np.random.default_rng(seed), multiprocessing.Value(QueueCounts)
     shared.get_obj().restart()
     lengths, request = (
         rng.integers(1, 20, steps),
@@ -30,7 +30,7 @@ def test_no_episode_that_the_batch_needs_is_cut_short(steps, width, processes, s
 
 def test_an_episode_after_enough_steps_is_cut_short():
     shared, request = (
-        multiprocessing.Value(Progress),
+        multiprocessing.Value(QueueCounts),
         Request.for_one_run(0, 0, 0, 10)._replace(by_steps=True),
     )
     shared.get_obj().restart()

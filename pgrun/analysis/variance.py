@@ -20,7 +20,7 @@ from pgrun.estimator.estimator import Estimator
 from pgrun.estimator.weights import step_weights
 from pgrun.kernels.randomness import ANALYSIS
 from pgrun.policy.policy import Backend
-from pgrun.rollout.base import Request, Rollout, sharing_a_start
+from pgrun.rollout.base import Request, Rollout, episodes_per_start
 from pgrun.rollout.batch import Batch
 from pgrun.store.snapshots import MID_TRAINING
 from pgrun.system.numerics import repeatable_numerics
@@ -81,7 +81,7 @@ def _draw(rollout: Rollout, settings: Settings, batches: int, batch_size: int) -
     drawn = []
     for first in range(0, batches * batch_size, batch_size):
         request = Request.for_one_run(ANALYSIS, settings.seed, first, batch_size)
-        request = request._replace(group_size=sharing_a_start(settings))
+        request = request._replace(group_size=episodes_per_start(settings))
         drawn.append(rollout.policy.as_seen(rollout.play(request)))
         _check_size(batches * len(drawn[0].rewards) * rollout.env.values_per_step, "episodes")
     return drawn

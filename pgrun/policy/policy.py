@@ -12,18 +12,18 @@ from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout
 from pgrun.kernels.randomness import POLICY_WEIGHTS, derived_seed
 from pgrun.kernels.threads import Threads
+from pgrun.policy.chunks import InChunks
 from pgrun.policy.compiled_policy import MOST_AT_ONCE, CompiledPolicy
 from pgrun.policy.deferred import LARGE_OBSERVATION, Deferred
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.network import Act, Architecture, Network
 from pgrun.policy.normaliser import Normaliser
-from pgrun.policy.pieces import InPieces
 from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
 from pgrun.system.generators import globals_preserved
 
 _CHECKED_STEPS = 64
-_GPU_PIECE_SCALE = 8
+_GPU_CHUNK_SCALE = 8
 
 
 class Backend:
@@ -40,11 +40,11 @@ class Backend:
 
         return TorchMlp(architecture, initial, constants, self.device)
 
-    def in_pieces(self, network: Network, input_size: int) -> Network:
+    def in_chunks(self, network: Network, input_size: int) -> Network:
         if self.device != "cpu":
-            return InPieces(network, input_size, Threads(), _GPU_PIECE_SCALE)
+            return InChunks(network, input_size, Threads(), _GPU_CHUNK_SCALE)
         shares_itself = isinstance(network, CompiledMlp)
-        return InPieces(network, input_size, Threads() if shares_itself else self.threads)
+        return InChunks(network, input_size, Threads() if shares_itself else self.threads)
 
 
 class Policy:
@@ -53,7 +53,7 @@ class Policy:
         self.actions, self.observation_size, self.device = env.actions, size, backend.device
         self._users_class = shared.net.target
         self._tolerance = 1e-3 if backend.device == "cpu" else 1e-2  # a GPU may round to 10 bits
-        # How a batch holds observations, and whether they become float32 only a piece at a time.
+        # How a batch holds observations, and whether they become float32 only a chunk at a time.
         self.stored_dtype = env.observation_dtype if shared.net.is_module else np.dtype(np.float32)
         self.defers = shared.net.is_module and size > LARGE_OBSERVATION
         self.network: Network
@@ -74,7 +74,7 @@ class Policy:
                     backend.device,
                     bool(shared.net.target),
                 )
-            self.network = backend.in_pieces(whole, size)
+            self.network = backend.in_chunks(whole, size)
             channels = (
                 channel_of_each_value(shape, shared.net.channel_axis)
                 if shared.net.name == "conv"

@@ -31,7 +31,7 @@ class Request(NamedTuple):
         return cls(purpose, np.array([seed]), np.array([first]), np.array([episodes]))
 
 
-def sharing_a_start(settings: Settings) -> int:
+def episodes_per_start(settings: Settings) -> int:
     """The `group_size` of a run's requests."""
     return (settings.group_size or sys.maxsize) if settings.shared_start else 1
 

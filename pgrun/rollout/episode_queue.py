@@ -9,7 +9,7 @@ from typing import Any
 from pgrun.rollout.base import Request
 
 
-class Progress(ctypes.Structure):
+class QueueCounts(ctypes.Structure):
     """Of one run's batch. Episodes count from 0."""
 
     _fields_ = tuple(
@@ -22,7 +22,7 @@ class Progress(ctypes.Structure):
 
 
 class EpisodeQueue:
-    """`width(index)` is how many to hand out at once. `shared` is a multiprocessing Value of Progress."""
+    """`width(index)` is how many to hand out at once. `shared` is a multiprocessing Value of QueueCounts."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class EpisodeQueue:
         shared: Any = None,
     ) -> None:
         self._size, self._by_steps, self._width = int(request.sizes[run]), request.by_steps, width
-        self._progress = shared.get_obj() if shared else Progress(needed=sys.maxsize)
+        self._progress = shared.get_obj() if shared else QueueCounts(needed=sys.maxsize)
         self._lock = shared.get_lock() if shared else contextlib.nullcontext()
         self._latest = range(0)
         # Only then can another process finish the batch while this one is in an episode.

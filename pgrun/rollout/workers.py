@@ -16,7 +16,7 @@ from pgrun.errors import UsageError
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
 from pgrun.rollout.batch import Batch, join, on_own_pages
-from pgrun.rollout.episode_queue import EpisodeQueue, Progress
+from pgrun.rollout.episode_queue import EpisodeQueue, QueueCounts
 from pgrun.rollout.gym_player import GymPlayer, Instances, Played, make_player
 from pgrun.state import State
 from pgrun.system.notices import notices_to
@@ -88,7 +88,7 @@ class Workers:
 
     def _start(self, count: int) -> list[Child]:
         while len(self._children) < count:
-            self._progress = self._progress or self._cores.context.Value(Progress)
+            self._progress = self._progress or self._cores.context.Value(QueueCounts)
             arguments = (
                 self._runs,
                 self._player.sampler,

@@ -5,7 +5,7 @@ from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 from pgrun.policy.policy import Backend, Policy
-from pgrun.sweep import cards
+from pgrun.sweep import gpus
 from pgrun.system.notices import notify
 from pgrun.system.numerics import repeatable_numerics
 
@@ -14,13 +14,13 @@ GPU_STEP_COST = 1_000_000
 
 
 def choose_devices(settings: Settings, env: EnvFacts) -> list[str]:
-    """The CPU, or the cards to spread the job's runs over."""
+    """The CPU, or the GPUs to spread the job's runs over."""
     if settings.device == "cpu":
         return ["cpu"]
     if settings.device == "auto":
-        return _cards_if_they_gain(settings, env) or ["cpu"]
-    working, problems = cards.find_cards()
-    if chosen := [card for card in working if settings.device in ("cuda", card)]:
+        return _gpus_if_they_gain(settings, env) or ["cpu"]
+    working, problems = gpus.find_gpus()
+    if chosen := [gpu for gpu in working if settings.device in ("cuda", gpu)]:
         return chosen
     if working and settings.device not in problems:
         raise UsageError(
@@ -30,15 +30,15 @@ def choose_devices(settings: Settings, env: EnvFacts) -> list[str]:
     raise UsageError(f"device={settings.device}, but {problem}. Use device=cpu.")
 
 
-def _cards_if_they_gain(settings: Settings, env: EnvFacts) -> list[str]:
-    # The quick questions come first, since trying a card takes seconds.
+def _gpus_if_they_gain(settings: Settings, env: EnvFacts) -> list[str]:
+    # The quick questions come first, since trying a GPU takes seconds.
     if settings.net.is_module:
-        may_gain = cards.has_driver() and _module_cost(settings, env) >= GPU_STEP_COST
+        may_gain = gpus.has_driver() and _module_cost(settings, env) >= GPU_STEP_COST
     else:
-        may_gain = parameter_count(settings, env) >= GPU_STEP_COST and cards.has_driver()
+        may_gain = parameter_count(settings, env) >= GPU_STEP_COST and gpus.has_driver()
     if not may_gain:
         return []
-    working, problems = cards.find_cards()
+    working, problems = gpus.find_gpus()
     if not working:
         notify(f"Training on the CPU, since {next(iter(problems.values()))}.")
     return list(working)

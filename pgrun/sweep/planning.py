@@ -8,18 +8,18 @@ from pgrun.config.checks import batch_steps, parameter_count
 from pgrun.config.schema import Settings, defining_values
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.store.run import Run
-from pgrun.sweep import cards
+from pgrun.sweep import gpus
 from pgrun.sweep.devices import choose_devices
 from pgrun.sweep.jobs import EnvCatalogue
 
 # Settings with a value for each run of a population.
-_FREE = {
+_PER_RUN = {
     "seed", "gamma", "lr", "critic.lr", "critic.gae_lambda", "entropy_bonus", "init.std",
     "init.output_scale", "init.bias", "episodes", "steps", "updates", "stop_at", "env.solved_at",
     "natural.max_kl", "natural.damping", "clipped.epsilon",
 }  # fmt: skip
 # The same, provided that they are on for all or off for all.
-_FREE_IF_ON = {"episodes_per_update", "steps_per_update", "clip_grad_norm", "eval_every"}
+_PER_RUN_IF_SET = {"episodes_per_update", "steps_per_update", "clip_grad_norm", "eval_every"}
 
 _PIECE_BYTES = 256 * 2**20
 # Past these, a larger population on the CPU only falls out of cache, or holds more environments open.
@@ -45,9 +45,9 @@ def populations(runs: Sequence[Run]) -> list[list[Run]]:
     groups: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         shared = {
-            key: value is None if key in _FREE_IF_ON else value
+            key: value is None if key in _PER_RUN_IF_SET else value
             for key, value in defining_values(run.settings).items()
-            if key not in _FREE
+            if key not in _PER_RUN
         }
         groups[repr((shared, run.settings.device, run.settings.checkpoint_seconds))].append(run)
     return list(groups.values())
@@ -65,7 +65,7 @@ def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
         return 1
     each = max(_bytes_per_run(run.settings, env, device) for run in runs)
     if device != "cpu":
-        return max(cards.find_cards().free_bytes[device] // 2 // each, 1)
+        return max(gpus.find_gpus().free_bytes[device] // 2 // each, 1)
     most = _MOST_COMPILED if env.dynamics else _MOST_GYMNASIUM
     return max(min(_PIECE_BYTES // each, most), 1)
 

@@ -1,6 +1,5 @@
 """Runs that train as one computation: every array has a leading run axis."""
 
-import importlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,12 +10,13 @@ from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.estimator import Estimator
 from pgrun.kernels.randomness import EVALUATION, TRAINING
 from pgrun.policy.policy import Backend, Policy
-from pgrun.rollout.base import Request, sharing_a_start
+from pgrun.rollout.base import Request, episodes_per_start
 from pgrun.rollout.batch import Batch
 from pgrun.rollout.choose import make_rollout
 from pgrun.state import Composite
 from pgrun.system.processes import Cores
 from pgrun.training.counters import Counters
+from pgrun.updates import UPDATE_RULES
 from pgrun.updates.optimisers import Optimiser
 
 
@@ -35,9 +35,7 @@ class Population(Composite):
         self.estimator = Estimator(Context(runs, self.policy, env.max_episode_steps, backend))
         max_norms = np.array([run.clip_grad_norm or 0.0 for run in runs])
         self.optimiser = Optimiser(shared.optimizer, self.policy.network, max_norms)
-        self.rule = importlib.import_module(f"pgrun.updates.{shared.update}").Rule(
-            runs, self.optimiser
-        )
+        self.rule = UPDATE_RULES[shared.update](runs, self.optimiser)
         self.counters = Counters(runs)
         self.active = np.ones(len(runs), bool)
         self.parts = {
@@ -56,7 +54,7 @@ class Population(Composite):
         shared, first = self.settings, self.counters.episodes.copy()
         sizes, by_steps = self._sizes * self.active, shared.steps_per_update is not None
         return self.rollout.play(
-            Request(TRAINING, self._seeds, first, sizes, by_steps, sharing_a_start(shared))
+            Request(TRAINING, self._seeds, first, sizes, by_steps, episodes_per_start(shared))
         )
 
     def learning_rates(self) -> np.ndarray:

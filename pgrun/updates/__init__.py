@@ -1,4 +1,13 @@
-"""Update rules, which turn an objective into steps, and the optimisers that take them.
+"""Update rules, which turn an objective into steps, and the optimisers that take them."""
 
-A rule is a module named as its setting is, with a subclass of `batch.Rule` that is also called `Rule`.
-"""
+from pgrun.updates.batch import BatchUpdate
+from pgrun.updates.clipped import ClippedUpdate
+from pgrun.updates.natural import NaturalUpdate
+from pgrun.updates.per_step import PerStepUpdate
+
+UPDATE_RULES: dict[str, type[BatchUpdate]] = {
+    "batch": BatchUpdate,
+    "per_step": PerStepUpdate,
+    "natural": NaturalUpdate,
+    "clipped": ClippedUpdate,
+}

@@ -9,7 +9,7 @@ from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 
 
-class Rule:
+class BatchUpdate:
     metrics: tuple[str, ...] = ()  # the names of those that `update` returns
 
     def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:

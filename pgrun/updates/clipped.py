@@ -10,7 +10,7 @@ from pgrun.config.schema import Settings
 from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
 from pgrun.kernels.randomness import SHUFFLING, integer, stream_key
 from pgrun.policy.divergence import mean_kl
-from pgrun.updates import batch
+from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 
@@ -46,7 +46,7 @@ def _deal(
         dealt[other] = step % minibatches
 
 
-class Rule(batch.Rule):
+class ClippedUpdate(BatchUpdate):
     metrics = ("kl", "clipped_share")
 
     def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:

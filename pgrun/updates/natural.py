@@ -7,7 +7,7 @@ import numpy as np
 from pgrun.config.schema import Settings
 from pgrun.kernels.each import Layout
 from pgrun.policy.divergence import mean_kl, times_curvature
-from pgrun.updates import batch
+from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser, dots
 
@@ -45,7 +45,7 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return np.where(bottom > 0, top / bottom, 0).astype(np.float32)[:, None]
 
 
-class Rule(batch.Rule):
+class NaturalUpdate(BatchUpdate):
     metrics = ("kl",)
 
     def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:
@@ -91,7 +91,7 @@ def _backtrack(
         )
 
     to_beat, chosen, kl = surrogate(before), start.copy(), np.zeros(len(max_kl))
-    searching, was_too_long = step.any(1), np.zeros(len(max_kl), bool)
+    searching, failed_to_improve = step.any(1), np.zeros(len(max_kl), bool)
     for attempt in range(_TRIES):
         if not searching.any():
             break
@@ -101,10 +101,12 @@ def _backtrack(
         is_within, gains = tried <= max_kl, surrogate(after) > to_beat
         accepted = searching & is_within & gains
         chosen[accepted], kl[accepted] = parameters[accepted], tried[accepted]
-        was_too_long |= is_within & ~gains
-        searching &= (kl == 0) | ((kl < 0.8 * max_kl) & ~was_too_long & (attempt < _AIMED_TRIES))
+        failed_to_improve |= is_within & ~gains
+        searching &= (kl == 0) | (
+            (kl < 0.8 * max_kl) & ~failed_to_improve & (attempt < _AIMED_TRIES)
+        )
         # The KL grows about as the square of the step, which says how to correct a miss.
         aimed = np.nan_to_num(np.sqrt(0.95 * max_kl / tried)).clip(0.5, 1.5)
-        step = step * np.where(was_too_long, 0.5, aimed).astype(np.float32)[:, None]
+        step = step * np.where(failed_to_improve, 0.5, aimed).astype(np.float32)[:, None]
     parameters[:] = chosen
     return kl

@@ -7,12 +7,12 @@ import numpy as np
 from pgrun.kernels.each import Layout, PerRun, PerStep
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.mlp_kernels import Mlp, forward, vjp
-from pgrun.updates import batch
+from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective, linked, slopes_at
 from pgrun.updates.optimisers import Optimiser, OptimiserArrays, ascend
 
 
-class Rule(batch.Rule):
+class PerStepUpdate(BatchUpdate):
     def update(
         self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
     ) -> dict[str, np.ndarray]:

@@ -83,7 +83,7 @@ class Value(Baseline):
         initial = [shape.initial(derived_seed(seed, CRITIC_WEIGHTS), 0.0) for seed in seeds]
         self._network = context.backend.mlp(shape, np.array(initial))
         if self._inputs.are_deferred:
-            self._network = context.backend.in_pieces(self._network, self._inputs.size)
+            self._network = context.backend.in_chunks(self._network, self._inputs.size)
         self._optimiser = Optimiser(self._critic.optimizer, self._network)
         self._targets = Normaliser(len(runs), 1)
         self._latest: _Evaluated | None = None

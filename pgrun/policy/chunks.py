@@ -1,4 +1,4 @@
-"""Run one run's network on a piece of the batch at a time, which bounds memory and uses all cores.
+"""Run one run's network on a chunk of the batch at a time, which bounds memory and uses all cores.
 
 Where the cuts fall, and the order of the sums, depend on the batch alone. So the number of threads
 changes no result.
@@ -19,14 +19,14 @@ from pgrun.state import State
 
 Result = TypeVar("Result")
 
-# In multiply-adds: the size of a piece when learning, and when acting.
+# In multiply-adds: the size of a chunk when learning, and when acting.
 _LEARNING_WORK, _ACTING_WORK = 2**28, 2**25
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_ACTING = 64, 2**16, 4
-_COST_OF_AN_INPUT = 100  # so that a cheap network on huge images gets small pieces too
+_COST_OF_AN_INPUT = 100  # so that a cheap network on huge images gets small chunks too
 
 
-class InPieces(Wrapped):
-    """`scale` makes the pieces larger, for a GPU."""
+class InChunks(Wrapped):
+    """`scale` makes the chunks larger, for a GPU."""
 
     def __init__(self, network: Network, input_size: int, threads: Threads, scale: int = 1) -> None:
         super().__init__(network)
@@ -64,7 +64,7 @@ class InPieces(Wrapped):
                 return whole(inputs, layout, memory)
             results = self._each(
                 lambda rows, part: actor_of(self._own())(inputs[rows], part, memory[rows]),
-                _even_pieces(len(inputs), self._acting_steps),
+                _even_chunks(len(inputs), self._acting_steps),
             )
             outputs, features = zip(*results, strict=True)
             return np.concatenate(outputs), np.concatenate(features)
@@ -81,8 +81,8 @@ class InPieces(Wrapped):
 
     def _cut(self, layout: Layout) -> list[tuple[slice, Layout]]:
         if not self.has_memory:
-            return _even_pieces(int(layout.lengths.sum()), self._learning_steps)
-        # An episode stays whole, in the piece where it starts.
+            return _even_chunks(int(layout.lengths.sum()), self._learning_steps)
+        # An episode stays whole, in the chunk where it starts.
         starts = layout.first_steps
         firsts = np.unique(starts // self._learning_steps, return_index=True)[1]
         return [
@@ -91,16 +91,16 @@ class InPieces(Wrapped):
         ]
 
     def _each(
-        self, job: Callable[[slice, Layout], Result], pieces: list[tuple[slice, Layout]]
+        self, job: Callable[[slice, Layout], Result], chunks: list[tuple[slice, Layout]]
     ) -> Iterator[Result]:
-        return self._threads.in_order(lambda piece: job(*piece), pieces)
+        return self._threads.in_order(lambda chunk: job(*chunk), chunks)
 
     def load_state(self, state: State) -> None:
         super().load_state(state)
         self._twins.clear()  # they have their own copies of what is not trained
 
 
-def _even_pieces(steps: int, most: int) -> list[tuple[slice, Layout]]:
+def _even_chunks(steps: int, most: int) -> list[tuple[slice, Layout]]:
     count = -(-steps // most)
-    bounds = pairwise(steps * piece // count for piece in range(count + 1))
+    bounds = pairwise(steps * chunk // count for chunk in range(count + 1))
     return [(slice(first, stop), Layout.of_steps(stop - first)) for first, stop in bounds]

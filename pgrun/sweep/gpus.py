@@ -1,7 +1,7 @@
 """Which GPUs can really run torch.
 
 A process of its own finds out. Once CUDA has started in a process, its forked children cannot use
-it, and a broken card can leave the process unusable.
+it, and a broken GPU can leave the process unusable.
 """
 
 import ctypes
@@ -15,8 +15,8 @@ import msgspec
 _PATIENCE_SECONDS = 120
 
 
-class Cards(NamedTuple):
-    free_bytes: dict[str, int]  # of each card that works, by device name
+class Gpus(NamedTuple):
+    free_bytes: dict[str, int]  # of each GPU that works, by device name
     problems: dict[str, str]  # with the others; under "cuda" if it is with all of them
 
 
@@ -30,31 +30,31 @@ def has_driver() -> bool:
 
 
 @functools.cache
-def find_cards() -> Cards:
+def find_gpus() -> Gpus:
     command = [sys.executable, "-P", __file__]
     try:
         done = subprocess.run(command, capture_output=True, timeout=_PATIENCE_SECONDS, check=True)
-        return msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=Cards)
+        return msgspec.json.decode(done.stdout.rstrip().rpartition(b"\n")[2], type=Gpus)
     except (subprocess.SubprocessError, msgspec.DecodeError):
-        return Cards({}, {"cuda": "torch crashed or hung while it tried the GPU"})
+        return Gpus({}, {"cuda": "torch crashed or hung while it tried the GPU"})
 
 
-def try_cards() -> Cards:
+def try_gpus() -> Gpus:
     import torch
 
-    cards = Cards({}, {})
+    gpus = Gpus({}, {})
     for device in [f"cuda:{index}" for index in range(torch.cuda.device_count())]:
-        try:  # a card can be listed, yet be too old or too new for this build of torch, or full
+        try:  # a GPU can be listed, yet be too old or too new for this build of torch, or full
             square = torch.ones(8, 8, device=device)
             (square @ square).sum().item()
-            cards.free_bytes[device] = torch.cuda.mem_get_info(device)[0]
+            gpus.free_bytes[device] = torch.cuda.mem_get_info(device)[0]
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")
-            cards.problems[device] = f"torch {torch.__version__} cannot use {device}: {cause}"
-    if not any(cards):
-        cards.problems["cuda"] = f"torch {torch.__version__} finds no GPU"
-    return cards
+            gpus.problems[device] = f"torch {torch.__version__} cannot use {device}: {cause}"
+    if not any(gpus):
+        gpus.problems["cuda"] = f"torch {torch.__version__} finds no GPU"
+    return gpus
 
 
 if __name__ == "__main__":
-    print(msgspec.json.encode(try_cards()).decode())
+    print(msgspec.json.encode(try_gpus()).decode())
