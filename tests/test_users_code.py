@@ -186,3 +186,20 @@ def test_a_damaged_or_full_cache_costs_only_a_compilation():
         next(Path("cache").rglob(pattern)).write_bytes(b"")
         assert python(code, cache) == "2 0\n"
     assert python(code, cache) == "2 1\n"
+
+
+class NamesItsLoss:
+    def __init__(self, observation_size):
+        pass
+
+    def predict(self, steps):
+        return steps.returns * 0
+
+    def fit(self, steps, returns):
+        return {"loss": 123.0, "kl": 4.0}
+
+
+def test_a_baselines_metric_never_replaces_one_of_pgruns(train):
+    (own,), (plain,) = train(f"{OWN}NamesItsLoss updates=2"), train("experiment=plain updates=2")
+    assert own.update_log["train/loss"].tolist() == plain.update_log["train/loss"].tolist()
+    assert {*own.update_log["train/baseline_loss"], *own.update_log["train/kl"]} == {123, 4}

@@ -6,7 +6,9 @@ import numpy as np
 
 from pgrun.estimator.baselines import make_baseline
 from pgrun.estimator.baselines.base import Context, Metrics
+from pgrun.estimator.baselines.value import Value
 from pgrun.estimator.gradient import surrogate
+from pgrun.estimator.returns import lambda_return, reward_to_go
 from pgrun.estimator.weights import step_weights
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
@@ -18,7 +20,7 @@ class Estimate(NamedTuple):
     returns: np.ndarray  # G
     baseline: np.ndarray  # b
     weights: np.ndarray  # w
-    monte_carlo: np.ndarray  # G, had it not leaned on the critic
+    monte_carlo: np.ndarray  # G at λ = 1, for the baseline_fit metric
 
 
 class Estimator(Composite):
@@ -26,6 +28,8 @@ class Estimator(Composite):
         self._settings = shared = context.runs[0]
         self._gamma = np.array([run.gamma for run in context.runs])
         self._entropy_bonus = np.array([run.entropy_bonus for run in context.runs])
+        self._gae_lambda = np.array([run.critic.gae_lambda for run in context.runs])
+        self._bootstraps = shared.critic.bootstrap or self._gae_lambda.min() < 1
         self.baseline = make_baseline(context)
         self._loss_term = self._user_weights = None
         if shared.loss.target:  # these need torch
@@ -40,14 +44,24 @@ class Estimator(Composite):
         self.parts = {name: part for name, part in parts.items() if part}
 
     def estimate(self, batch: Batch) -> Estimate:
-        returns, baseline = self.baseline.estimate(batch, self._gamma)
+        returns, monte_carlo = self._returns(batch)
+        baseline = self.baseline.predict(batch, returns)
         if self._user_weights:
             weights = self._user_weights(batch, returns, baseline)
         else:
             kind, normalize = self._settings.returns, self._settings.normalize_advantages
             weights = step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
-        monte_carlo = self.baseline.monte_carlo(batch, self._gamma, returns)
         return Estimate(returns, baseline, weights, monte_carlo)
+
+    def _returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """G, and G at λ = 1."""
+        layout, rewards, gamma = batch.layout, batch.rewards, self._gamma
+        if not (self._bootstraps and isinstance(self.baseline, Value)):
+            returns = reward_to_go(layout, rewards, gamma)
+            return returns, returns
+        critic = self.baseline.evaluate(batch)
+        known = layout, rewards, critic.values, critic.final_values, gamma
+        return lambda_return(*known, self._gae_lambda), lambda_return(*known, np.ones(len(gamma)))
 
     def objective(self, policy: Policy, batch: Batch, estimate: Estimate) -> Objective:
         objective = surrogate(policy, batch, estimate.weights, self._entropy_bonus)
@@ -56,10 +70,9 @@ class Estimator(Composite):
         return objective
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
-        """Learn from a batch, once its gradient has been taken."""
+        """Learn from a batch, once its gradient has been taken. Returns the baseline's metrics."""
         metrics = self.baseline.fit(batch, returns)
         if self._loss_term:
-            metrics["extra_loss"] = np.array([self._loss_term.latest])
             self._loss_term.next_batch()
         if self._user_weights:
             self._user_weights.next_batch()

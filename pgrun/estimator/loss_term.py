@@ -20,7 +20,7 @@ from pgrun.updates.objective import Objective
 class LossTerm(UserObject):
     def __init__(self, settings: Settings, device: str) -> None:
         super().__init__(settings.loss, settings.seed, device)
-        self._settings, self.latest = settings, 0.0
+        self._settings = settings
 
     def added_to(
         self, objective: Objective, space: Actions, batch: Batch, returns: np.ndarray
@@ -29,7 +29,7 @@ class LossTerm(UserObject):
         return _WithLossTerm(**vars(objective), term=self, space=space, steps=steps)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class _WithLossTerm(Objective):
     """Autograd takes the term as far as the network's outputs, where it joins the other slopes."""
 
@@ -67,7 +67,7 @@ class _WithLossTerm(Objective):
 
     def gradient(self, outputs: np.ndarray) -> np.ndarray:
         loss, leaves = self._loss(outputs)
-        self.term.latest = loss.item()
+        self.latest_extra_loss = loss.item()
         if not loss.requires_grad:
             return super().gradient(outputs)
         by_output, by_parameter = torch.autograd.grad(loss, leaves, materialize_grads=True)

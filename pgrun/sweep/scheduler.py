@@ -82,7 +82,7 @@ class _Scheduler:
         return self._cores.for_training(piece.device, piece.runs[0].settings.uses_torch)
 
     def _next_piece(self, busy: Collection[Piece]) -> Piece | None:
-        """The first that can start in a child now. A card takes one at a time."""
+        """The first that can start in a child now. A GPU takes one at a time."""
         if self._stop.value or len(busy) >= self._cores.count:
             return None
         taken = {piece.device for piece in busy} - {"cpu"}

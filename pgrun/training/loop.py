@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgrun.kernels.link import working_clock
+from pgrun.rollout.batch import Batch
 from pgrun.rollout.faults import find_faults
 from pgrun.store.checkpoint import merge_rows, read_checkpoint
 from pgrun.store.origin import open_origin
@@ -50,8 +51,6 @@ class Loop:
             population.load_state(merge_rows(population.state(), runs, saved))
         self._population, self._recorder = population, Recorder(runs, population, saved, origins)
         self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
-        self._later_metrics = [f"train/{name}" for name in population.rule.metrics]
-        self._later_metrics += [_EVALUATION] if population.settings.eval_every else []
         self._saved_at, self._reported_at = working_clock(), -np.inf
         # A flush opens every run's files, so a huge population does it less often.
         self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
@@ -65,39 +64,40 @@ class Loop:
                     self._update()
 
     def _update(self) -> None:
-        population, recorder, watchdog = self._population, self._recorder, self._watchdog
+        population, metrics = self._population, self._recorder.metrics
         policy, estimator, counters = population.policy, population.estimator, population.counters
         with self._saving_on_error():  # the policy and the counters are still as they were
-            raw = watchdog.call(population.collect, _BATCH_PATIENCE)
+            raw = self._watchdog.call(population.collect, _BATCH_PATIENCE)
             batch = policy.as_seen(raw)
             policy.check_acted(batch)
-            estimate = estimator.estimate(batch)
+            estimate = estimator.estimate(batch)  # G, b and w
             objective = estimator.objective(policy, batch, estimate)
             gradient = objective.gradient(batch.outputs)
             gradient_norms = norms(gradient, objective.layout)
             for run, message in find_faults(raw, gradient_norms, counters.episodes).items():
                 self._save(np.array([run]), "failed", message)
-            fit = estimator.fit(batch, estimate.returns)
+            of_baseline = estimator.fit(batch, estimate.returns)
 
-        rates, evaluates = population.learning_rates(), population.settings.eval_every
+        rates = population.learning_rates()
         counters.add(batch)
         population.rollout.accept_batch()
-        recorder.snapshots.consider_best(batch)
-        others = {f"train/{name}": values for name, values in fit.items()}
-        for tag in self._later_metrics:
-            others[tag] = np.full(len(rates), np.nan)
-        recorder.metrics.add(batch, estimate, objective.terms, gradient_norms, rates, others)
+        self._recorder.snapshots.consider_best(batch)
+        metrics.add(batch, estimate, objective, gradient_norms, rates, of_baseline)
 
-        for name, values in population.rule.update(
-            objective, gradient, rates, counters.updates
-        ).items():
-            recorder.metrics.set_latest(f"train/{name}", values)
+        of_rule = population.rule.update(objective, gradient, rates, counters.updates)
         policy.normaliser.update(raw.observations, objective.layout)
         population.backend.threads.finish()  # the critic's steps
-        if evaluates:
-            with self._saving_on_error():
-                means = watchdog.call(lambda: population.evaluate_where_due(batch), _EVAL_PATIENCE)
-                recorder.metrics.set_latest(_EVALUATION, means)
+        for name, values in of_rule.items():
+            metrics.set_latest(f"train/{name}", values)
+        if population.settings.eval_every:
+            self._evaluate(batch)
+
+    def _evaluate(self, batch: Batch) -> None:
+        metrics, evaluate = self._recorder.metrics, self._population.evaluate_where_due
+        metrics.set_latest(_EVALUATION, np.nan)  # in case it is cut short
+        with self._saving_on_error():
+            means = self._watchdog.call(lambda: evaluate(batch), _EVAL_PATIENCE)
+        metrics.set_latest(_EVALUATION, means)
 
     def _continues(self) -> bool:
         """Between updates: end the runs that are done, and write whatever is due."""

@@ -12,6 +12,7 @@ from pgrun.kernels.each import PerRun, PerStep, each_run
 from pgrun.rollout.batch import Batch
 from pgrun.store.logs import LogRows
 from pgrun.training.counters import Counters
+from pgrun.updates.objective import Objective
 
 _MEASURED = ("loss", "entropy", "baseline_fit", "gradient_norm", "lr")
 _TOTALS = ("episodes", "steps", "updates")
@@ -48,7 +49,9 @@ class MetricsBuffer:
     def __init__(self, counters: Counters) -> None:
         self._counters, runs = counters.table, len(counters.table)
         self._rows = np.zeros((max(_CAPACITY // runs, 64), runs), _ROW)
-        self._others: dict[str, np.ndarray] = {}  # the metrics that only some settings have
+        # The metrics that only some settings have: the baseline's, by name, and the rest, by tag.
+        self._of_baseline: dict[str, np.ndarray] = {}
+        self._others: dict[str, np.ndarray] = {}
         self._returns: list[np.ndarray] = []
         self._lengths: list[np.ndarray] = []
         self._info: list[np.ndarray] = []
@@ -61,30 +64,33 @@ class MetricsBuffer:
         self,
         batch: Batch,
         estimate: Estimate,
-        terms: SurrogateTerms,
+        objective: Objective,
         gradient_norms: np.ndarray,
         rates: np.ndarray,
-        others: Metrics,
+        of_baseline: Metrics,
     ) -> None:
-        """`others` is by full tag."""
         update = len(self._returns)
         _measure(
-            batch.layout, terms, estimate.monte_carlo, estimate.baseline, gradient_norms, rates,
+            batch.layout, objective.terms, estimate.monte_carlo, estimate.baseline, gradient_norms, rates,
             self._counters, self._rows[update],
         )  # fmt: skip
-        if others.keys() != self._others.keys():
-            if self._others or update:
+        if of_baseline.keys() != self._of_baseline.keys():
+            if self._of_baseline or update:
                 raise UsageError("A baseline's fit must return the same metric names every time.")
-            self._others = {tag: np.empty(self._rows.shape) for tag in others}
+            self._of_baseline = {name: np.empty(self._rows.shape) for name in of_baseline}
         self._returns.append(batch.episode_returns)
         self._lengths.append(batch.lengths)
         self._info.append(batch.info)
-        for tag, values in others.items():
-            self.set_latest(tag, values)
-        if "train/extra_loss" in others:
-            self._rows["loss"][update] += others["train/extra_loss"]
+        for name, values in of_baseline.items():
+            self._of_baseline[name][update] = values
+        if (extra_loss := objective.latest_extra_loss) is not None:
+            self._rows["loss"][update] += extra_loss
+            self.set_latest("train/extra_loss", extra_loss)
 
-    def set_latest(self, tag: str, values: np.ndarray) -> None:
+    def set_latest(self, tag: str, values: np.ndarray | float) -> None:
+        """A further metric of the update that was added last. Set it at every update."""
+        if tag not in self._others:
+            self._others[tag] = np.empty(self._rows.shape)
         self._others[tag][len(self._returns) - 1] = values
 
     def drain(self, last_updates: np.ndarray) -> Iterator[tuple[int, LogRows]]:
@@ -101,6 +107,9 @@ class MetricsBuffer:
         order = np.argsort(owners, kind="stable")
         bounds = np.searchsorted(owners[order], np.arange(len(runs) + 1))
         columns = {f"train/{name}": rows[name] for name in _MEASURED}
+        for name, values in self._of_baseline.items():
+            is_taken = name in _MEASURED or f"train/{name}" in self._others
+            columns[f"train/{'baseline_' * is_taken}{name}"] = values[:count]
         columns |= {tag: values[:count] for tag, values in self._others.items()}
         table = np.stack(list(columns.values()), axis=2)
         totals = np.stack([rows[name] for name in _TOTALS], axis=2)

@@ -10,8 +10,6 @@ from pgrun.updates.optimisers import Optimiser
 
 
 class BatchUpdate:
-    metrics: tuple[str, ...] = ()  # the names of those that `update` returns
-
     def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:
         self.runs, self.optimiser = runs, optimiser
 
@@ -20,7 +18,7 @@ class BatchUpdate:
     ) -> dict[str, np.ndarray]:
         """`gradient` is the objective's, at the parameters that played the batch.
 
-        `rates` and `updates`, which counts this one, are [runs], as is each metric.
+        `rates` and `updates`, which counts this one, are [runs], as is each metric that it returns.
         """
         self.optimiser.ascend(gradient, objective.layout, rates)
         return {}

@@ -1,8 +1,7 @@
 """`update=clipped`: several passes over the batch, with a clipped ratio (PPO; Schulman et al., 2017)."""
 
 import math
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -35,20 +34,18 @@ def clip_weights(
 
 
 @each_run
-def _deal(
-    seed: PerRun[int], epoch: PerRun[int], minibatches: int, rng: np.ndarray, dealt: PerStep
+def _assign(
+    seed: PerRun[int], epoch: PerRun[int], minibatches: int, rng: np.ndarray, numbers: PerStep
 ) -> None:
     """Give the steps to minibatches of even size at random, by an inside-out Fisher-Yates shuffle."""
     rng[0] = stream_key(seed, SHUFFLING, epoch)
-    for step in range(len(dealt)):
+    for step in range(len(numbers)):
         other = integer(rng, step + 1)
-        dealt[step] = dealt[other]
-        dealt[other] = step % minibatches
+        numbers[step] = numbers[other]
+        numbers[other] = step % minibatches
 
 
 class ClippedUpdate(BatchUpdate):
-    metrics = ("kl", "clipped_share")
-
     def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:
         super().__init__(runs, optimiser)
         self._seeds = np.array([run.seed for run in runs])
@@ -58,37 +55,40 @@ class ClippedUpdate(BatchUpdate):
     def update(
         self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
     ) -> dict[str, np.ndarray]:
-        epochs, minibatches = self.runs[0].clipped.epochs, self.runs[0].clipped.minibatches
         layout, terms, before = objective.layout, objective.terms, objective.outputs()
-        clipped = np.zeros(len(rates))
-        items, copies = layout, np.ones(1, np.int64)
-        if objective.network.has_memory:  # a step needs its whole past, so deal whole episodes
-            items, copies = Layout.of_runs(layout.counts), layout.lengths
-            minibatches = min(minibatches, len(layout.lengths))
-        places, rng = np.zeros(items.lengths.sum(), np.int64), np.zeros(1, np.uint64)
-        going, seen = layout.counts > 0, np.zeros(len(rates))
-        for epoch, minibatch in product(range(epochs), range(min(minibatches, layout.steps.max()))):
-            if not minibatch:
-                number = updates * epochs + epoch
-                dealt = _deal(items, self._seeds, number, minibatches, rng, places).repeat(copies)
-            part = objective.minibatch(is_chosen := dealt == minibatch)
+        within_kl, clipped, seen = layout.counts > 0, np.zeros(len(rates)), np.zeros(len(rates))
+        for is_chosen, parts in self._minibatches(objective, updates):
+            part = objective.minibatch(is_chosen)
             own, outputs = part.layout, part.outputs()
             if self._max_kl is not None:  # the clip alone lets a policy drift without bound
-                going &= (
-                    mean_kl(own, terms.options, part.terms.allowed, before[is_chosen], outputs)
-                    <= self._max_kl
-                )
-                if not going.any():
+                kl = mean_kl(own, terms.options, part.terms.allowed, before[is_chosen], outputs)
+                within_kl &= kl <= self._max_kl
+                if not within_kl.any():
                     break
             # As a share of N episodes, each minibatch's gradient estimates the whole batch's.
-            part.terms = part.terms._replace(num_episodes=terms.num_episodes / minibatches)
+            part.terms = part.terms._replace(num_episodes=terms.num_episodes / parts)
             part.slopes(outputs)  # for the log-probabilities
             old, count = terms.log_probs[is_chosen], np.zeros((len(rates), 1))
             clip_weights(own, part.terms.weights, part.terms.log_probs, old, self._epsilon, count)
-            steps = own.steps * going
-            clipped, seen = clipped + count[:, 0] * going, seen + steps
+            steps = own.steps * within_kl
+            clipped, seen = clipped + count[:, 0] * within_kl, seen + steps
             self.optimiser.ascend(part.gradient(outputs), Layout.of_runs(steps), rates)
         return {
             "kl": mean_kl(layout, terms.options, terms.allowed, before, objective.outputs()),
             "clipped_share": clipped / seen,
         }
+
+    def _minibatches(
+        self, objective: Objective, updates: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, int]]:
+        """Each epoch's in turn: flags for its steps, and how many minibatches make up the batch."""
+        epochs, parts = self.runs[0].clipped.epochs, self.runs[0].clipped.minibatches
+        layout = shuffled = objective.layout
+        if by_episode := objective.network.has_memory:  # a step then needs its whole past
+            shuffled, parts = Layout.of_runs(layout.counts), min(parts, len(layout.lengths))
+        numbers, rng = np.zeros(shuffled.lengths.sum(), np.int64), np.zeros(1, np.uint64)
+        for epoch in range(epochs):
+            _assign(shuffled, self._seeds, updates * epochs + epoch, parts, rng, numbers)
+            of_steps = numbers.repeat(layout.lengths) if by_episode else numbers
+            for minibatch in range(min(parts, layout.steps.max())):
+                yield of_steps == minibatch, parts

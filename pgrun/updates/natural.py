@@ -46,11 +46,10 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
 
 
 class NaturalUpdate(BatchUpdate):
-    metrics = ("kl",)
-
     def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:
         super().__init__(runs, optimiser)
-        self._kl_per_rate = np.array([run.natural.max_kl / run.lr for run in runs])  # for lr_decay
+        # lr cancels out: the rates only bring in lr_decay, which shrinks the KL in their place.
+        self._kl_per_rate = np.array([run.natural.max_kl / run.lr for run in runs])
         self._damping = np.array([[run.natural.damping] for run in runs], np.float32)
 
     def update(
@@ -64,9 +63,8 @@ class NaturalUpdate(BatchUpdate):
         )  # fmt: skip
         # To second order, the KL of a step s is ½ sᵀFs.
         curvature = dots(x, fisher_product(objective, before, x), layout)
-        return {
-            "kl": _backtrack(objective, before, x * np.sqrt(_ratio(2 * max_kl, curvature)), max_kl)
-        }
+        step = x * np.sqrt(_ratio(2 * max_kl, curvature))
+        return {"kl": _backtrack(objective, before, step, max_kl)}
 
 
 def _backtrack(
@@ -86,9 +84,8 @@ def _backtrack(
         objective.slopes(outputs)  # for the log-probabilities and entropies
         ratios = np.exp((terms.log_probs - old_log_probs).astype(np.float64))
         each = terms.weights * ratios + terms.entropy_bonus[runs] * terms.entropy
-        return np.bincount(runs, each, len(max_kl)) / terms.num_episodes - objective.extra_loss(
-            outputs
-        )
+        total = np.bincount(runs, each, len(max_kl)) / terms.num_episodes
+        return total - objective.extra_loss(outputs)
 
     to_beat, chosen, kl = surrogate(before), start.copy(), np.zeros(len(max_kl))
     searching, failed_to_improve = step.any(1), np.zeros(len(max_kl), bool)

@@ -27,9 +27,10 @@ def linked(function: Function, slopes_at: Function) -> ForEach:
 
 @dataclasses.dataclass
 class Objective:
-    """`slopes_at(terms, step, outputs, slopes)` writes the slope of one step's term.
+    """A step's slopes are ∂objective/∂outputs, one for each of the network's outputs at that step.
 
-    `terms` is a NamedTuple of whatever else that function needs.
+    `slopes_at(terms, step, outputs, slopes)` writes them. It is `surrogate_slopes` for the policy, and
+    `error_slopes` for the critic. `terms` is a NamedTuple of whatever else that function needs.
     """
 
     network: Network
@@ -37,6 +38,7 @@ class Objective:
     inputs: np.ndarray
     slopes_at: Function
     terms: Any
+    latest_extra_loss: float | None = None  # as `gradient` last found it, if there is a loss term
 
     @property
     def is_compiled(self) -> bool:

@@ -5,6 +5,7 @@ from pgrun.estimator.baselines.batch_mean import BatchMean, LeaveOneOut
 from pgrun.estimator.baselines.linear import Linear
 from pgrun.estimator.baselines.running import Running
 from pgrun.estimator.baselines.value import Value
+from pgrun.estimator.baselines.value_per_step import PerStepValue
 
 BASELINES: dict[str, type[Baseline]] = {
     "none": Baseline,
@@ -22,4 +23,6 @@ def make_baseline(context: Context) -> Baseline:
         from pgrun.estimator.baselines.user import UserBaseline  # which needs torch
 
         return UserBaseline(context)
+    if choice.name == "value" and context.runs[0].update == "per_step":
+        return PerStepValue(context)
     return BASELINES[choice.name](context)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pgrun.config.schema import Settings
-from pgrun.estimator.returns import reward_to_go
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.batch import Batch
 from pgrun.state import Composite
@@ -27,19 +26,10 @@ class Baseline(Composite):
     def __init__(self, context: Context) -> None:
         self.context, self.parts = context, {}
 
-    def estimate(self, batch: Batch, gamma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """G and b."""
-        returns = reward_to_go(batch.layout, batch.rewards, gamma)
-        return returns, self.predict(batch, returns)
-
-    def monte_carlo(self, batch: Batch, gamma: np.ndarray, returns: np.ndarray) -> np.ndarray:
-        """The returns that b should predict. They are `returns`, unless those lean on b itself."""
-        return returns
-
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         """b. To add no bias, b[i,t] must not depend on episode i's actions from t on."""
         return np.zeros(len(returns), np.float32)
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
-        """Learn from the batch just estimated, once its gradient has been taken."""
+        """Learn from the batch that was just predicted, once its gradient has been taken."""
         return {}
