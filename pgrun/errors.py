@@ -11,12 +11,12 @@ class UsageError(Exception):
     """Something the user can put right. The command line prints it as one line."""
 
 
-def suggest(wrong: str, choices: Iterable[str]) -> str:
-    """Name the choice nearest to `wrong`, or list them all when none is near."""
+def suggest(wrong: str, choices: Iterable[str], otherwise: str | None = None) -> str:
+    """Name the choice nearest to `wrong`. When none is near, say `otherwise`, or list them all."""
     choices = sorted(choices)
     if nearest := difflib.get_close_matches(wrong, choices, n=1):
         return f"Did you mean {nearest[0]}?"
-    return f"Choose from {', '.join(choices)}."
+    return f"Choose from {', '.join(choices)}." if otherwise is None else otherwise
 
 
 def missing_extra(what: str, extra: str) -> UsageError:

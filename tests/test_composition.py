@@ -258,3 +258,7 @@ def test_job_callbacks_logging_and_batches(train, monkeypatch, launch, expected)
     train(f"{QUICK} {launch} {callback} hydra/job_logging=default output_dir=s")
     lines = Path("s/pgrun.log").read_text().splitlines()
     assert ",".join(line.partition(" - ")[2] for line in lines if "[mine]" in line) == expected
+
+
+def test_a_recipes_section_cannot_set_anything_else(refusal):
+    assert "Move gamma to the top level" in refusal("gamma=0.5 +budget.gamma=0.9")

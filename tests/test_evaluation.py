@@ -191,3 +191,10 @@ def test_compiled_dynamics_play_only_when_asked_for(train, refusal):
     assert "Remove env.compiled" in refusal(
         "eval --against random", run.directory, "env.compiled=true"
     )
+
+
+def test_a_metric_with_a_like_name_is_no_success_rate(train):
+    (run,) = train(
+        "experiment=plain env.max_episode_steps=3 env.log_info=[is_successful] updates=1"
+    )
+    assert pgrun.evaluate(run, episodes=2)[0]["info"] == {}

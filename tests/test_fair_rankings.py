@@ -7,6 +7,11 @@ import pytest
 from helpers import csv_rows
 from written_runs import closing_table, column, run_report, write_run
 
+from pgrun.analysis.report.comparison import compare
+from pgrun.analysis.report.curves import History
+from pgrun.analysis.report.options import Options
+from pgrun.store.directory import find_runs
+
 
 def write_sweep(seeds=5, line=""):
     """lr=0.1 starts worse and ends better."""
@@ -192,3 +197,19 @@ def test_a_closed_pipe_loses_no_file(seeds, files, train, monkeypatch):
     monkeypatch.setattr("pgrun.text.print", closed, raising=False)
     train(f"episodes=8 num_seeds={seeds} plot=true cores=1 output_dir=runs")
     assert all(Path("runs", name).exists() for name in files)
+
+
+def test_a_longer_run_from_another_command_is_not_one_more_seed():
+    for seed in (0, 1):
+        write_run(f"runs/short_{seed}/a", "episodes=200", seed, [100] * 200)
+    write_run("runs/long/a", "episodes=2000", 2, [10] * 2000)
+    short = next(row for row in closing_table()[0] if row["budget"] == "200")
+    assert (short["seeds"], short["iqm"]) == ("2", "100")
+
+
+def test_a_setting_that_failed_only_later_is_scored_at_an_earlier_budget():
+    for seed in (0, 1):
+        write_run("runs/a", "gamma=0.99 episodes=1000", seed, [100] * 900, "failed")
+        write_run("runs/b", "gamma=0.9 episodes=1000", seed, [10] * 1000)
+    (ranking,) = compare([*map(History, find_runs(Path("runs")))], Options(at=500))
+    assert [group.score for group in ranking.groups] == [100, 10]

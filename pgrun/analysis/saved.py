@@ -29,7 +29,7 @@ class Saved:
     run: Run  # with the checkpoint's own settings
     snapshot: Snapshot
     environment: State  # as it was at the latest checkpoint
-    spaces: str | None = None  # as in the checkpoint
+    spaces: str | None  # as in the checkpoint
 
 
 def open_saved(folder: os.PathLike[str], which: str, trust: bool) -> Saved:

@@ -198,6 +198,10 @@ def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:
         recipes = tree.pop(section, None) or {}
         if not isinstance(recipes, dict):
             raise UsageError(f"{section} is a recipe's section. Set {' or '.join(kinds)} instead.")
+        for key in recipes.keys() - kinds:
+            raise UsageError(
+                f"{section} holds only {' or '.join(kinds)}. Move {key} to the top level."
+            )
         given = {kind: tree[kind] for kind in kinds if tree.get(kind) is not None}
         chosen = {kind: given[kind] for kind in typed.intersection(given)} or given or recipes
         tree |= dict.fromkeys(kinds) | chosen

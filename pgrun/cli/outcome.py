@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pgrun.config.schema import RECENT_EPISODES, to_dict
+from pgrun.config.schema import to_dict
 from pgrun.store.directory import existing
 from pgrun.store.run import EPISODES, UPDATES, Run, Summary
 from pgrun.store.tables import COUNTS, Table, read_table
@@ -84,10 +84,7 @@ def _sum_up_one(run: Run, summary: Summary) -> str:
         from pgrun.analysis.report.figures import draw_run
 
         draw_run(run)
-    mark = run.settings.env.solved_at
-    is_solved = (
-        mark is not None and summary.episodes >= RECENT_EPISODES and summary.final_return >= mark
-    )
+    is_solved = summary.has_reached(run.settings.env.solved_at)
     return (
         f"Result       final_return {number(summary.final_return)}{' (solved)' * is_solved} after "
         f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training\n"

@@ -25,7 +25,7 @@ from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.links import refuse_linked_folder
 from pgrun.store.logs import check_logs, refuse_linked_logs
 from pgrun.store.results import list_earlier_results
-from pgrun.store.run import CONFIG, Run, read_run
+from pgrun.store.run import CONFIG, Run, read_run, setting_folder
 from pgrun.store.settings_text import differing_keys
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.text import for_shell, say, shown_path
@@ -216,7 +216,9 @@ def _launch(root: Path, runs: Sequence[Run], arguments: Sequence[str]) -> None:
     from pgrun.cli.launchers import cores_per_job, plugin_name, prepare_launch
     from pgrun.cli.task import LaunchedJobs, ResumeTask, surviving_failures
 
-    jobs = [list(group) for _, group in itertools.groupby(runs, lambda run: run.path.parent)]
+    jobs = [
+        list(group) for _, group in itertools.groupby(runs, lambda run: setting_folder(run.path))
+    ]
     with own_hydra_state():
         composer = Composer()
         config = composer.compose(arguments, RunMode.MULTIRUN)

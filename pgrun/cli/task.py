@@ -28,7 +28,7 @@ from pgrun.config.schema import MAX_RUNS
 from pgrun.config.sources import JOB_VARIABLES
 from pgrun.errors import UsageError
 from pgrun.store.directory import JOB_LOCK, holding
-from pgrun.store.run import Run, read_run, run_paths
+from pgrun.store.run import Run, read_run, run_paths, setting_folder
 from pgrun.sweep.jobs import EnvCatalogue, Job, job_name, runs_of
 from pgrun.sweep.planning import check_devices
 from pgrun.sweep.progress import banner
@@ -86,7 +86,7 @@ class LaunchedJobs:
 
     def train(self, runs: list[Run]) -> float:
         first = runs[0]
-        folder = first.path if first.path == self.root else first.path.parent
+        folder = first.path if first.path == self.root else setting_folder(first.path)
         with holding(folder, JOB_LOCK.format(first.settings.seed)):
             for run in runs:
                 # Some resolvers, such as ${hydra:job.id}, give their true value only here.

@@ -23,11 +23,9 @@ def explain(root: type, message: str, tree: Mapping[str, Any]) -> str:
         if match[1].startswith("missing"):
             return f"The setting {key} is missing."
         return unknown_setting(root, key)
-    hint = (
-        suggest(str(value), map(str, kind.values)) if isinstance(kind, schema.LiteralType) else ""
-    )
-    nearest = f" {hint}" if hint.endswith("?") else ""
-    return f"{'.'.join(path)}={value} is not allowed: it must be {_describe(kind)}.{nearest}"
+    choices = map(str, kind.values) if isinstance(kind, schema.LiteralType) else ()
+    hint = suggest(str(value), choices, otherwise="")
+    return f"{'.'.join(path)}={value} is not allowed: it must be {_describe(kind)}. {hint}".strip()
 
 
 def unknown_setting(root: type, key: str) -> str:
@@ -36,8 +34,8 @@ def unknown_setting(root: type, key: str) -> str:
             yield prefix + entry.encode_name
             yield from keys(entry.type, f"{prefix}{entry.encode_name}.")
 
-    hint = suggest(key, ["experiment", *keys(schema.type_info(root), "")])
-    return f"There is no setting {key}. {hint if hint.endswith('?') else 'See pgrun --help.'}"
+    hint = suggest(key, ["experiment", *keys(schema.type_info(root), "")], "See pgrun --help.")
+    return f"There is no setting {key}. {hint}"
 
 
 def _describe(kind: Any) -> str:

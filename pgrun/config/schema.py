@@ -158,6 +158,14 @@ class Settings(_Section, frozen=True, kw_only=True):
         return self.baseline.name == "value" and not self.baseline.target
 
     @property
+    def unused(self) -> set[str]:
+        """The settings and sections that have no effect under this update rule and baseline."""
+        unused = {"natural", "clipped"} - {self.update}
+        if self.update == "natural":
+            unused |= {"lr", "optimizer", "clip_grad_norm"}
+        return unused if self.has_critic else unused | {"critic"}
+
+    @property
     def plugins(self) -> tuple[Plugin, ...]:
         """The learner's places for users' classes."""
         return self.net, self.baseline, self.loss, self.weights
@@ -231,8 +239,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}
-        if isinstance(env.get("log_info"), str):
-            tree["env"]["log_info"] = [env["log_info"]]
+    if isinstance(env, dict) and isinstance(env.get("log_info"), str):
+        tree["env"]["log_info"] = [env["log_info"]]
     if type(tree.get("output_dir")) in (int, float):
         tree["output_dir"] = str(tree["output_dir"])
     if isinstance(init := tree.get("init"), dict) and type(init.get("from")) in (int, float):

@@ -1,1 +1,1 @@
-"""Networks and action distributions. Knows nothing of environments or files."""
+"""Networks and action distributions. Of an environment it knows only the spaces."""

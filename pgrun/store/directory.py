@@ -17,7 +17,7 @@ from pgrun.store import run as names
 from pgrun.store.files import write_whole, writing
 from pgrun.store.links import leads_elsewhere, refuse_linked_folder
 from pgrun.store.markers import can_lock, marking
-from pgrun.store.run import Run, is_run, read_run, run_paths
+from pgrun.store.run import Run, is_run, read_run, run_paths, setting_folder
 from pgrun.store.settings_text import from_yaml, to_yaml
 from pgrun.text import for_shell, typed_path
 
@@ -151,7 +151,7 @@ def sweep_above(run: Path) -> Path | None:
 
 def _written_with(run: Path) -> list[Path]:
     """The directories that the run's command may have been given, the nearest first."""
-    return [run, *run.parents[:2]] if run.name.startswith("seed_") else [run]
+    return [run] if setting_folder(run) == run else [run, *run.parents[:2]]
 
 
 def existing(folder: str | os.PathLike[str]) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pgrun.config.schema import Settings
 from pgrun.errors import UsageError
 from pgrun.store.checkpoint import Checkpoint, Snapshot, read_checkpoint
-from pgrun.store.run import CHECKPOINT, run_paths
+from pgrun.store.run import CHECKPOINT, run_paths, setting_folder
 from pgrun.store.snapshots import choose
 from pgrun.text import shown_path, typed_path
 
@@ -22,9 +22,8 @@ class Origin:
     @functools.cached_property
     def record(self) -> dict[str, str | int]:
         """For summary.json. The digest tells whether the directory still holds this policy."""
-        digest = hashlib.sha256(self.policy.tensors["network/parameters"].tobytes()).hexdigest()[
-            :16
-        ]
+        weights = self.policy.tensors["network/parameters"]
+        digest = hashlib.sha256(weights.tobytes()).hexdigest()[:16]
         return {
             "directory": str(self.directory),
             "episodes": self.policy.episodes,
@@ -43,14 +42,14 @@ def origin_directory(settings: Settings) -> Path:
     named = f"init.from={shown_path(root)}"
     if not paths:
         raise UsageError(f"{named} holds no pgrun run.")
-    if paths[0].parent == root and paths[0].name.startswith("seed_"):
+    if setting_folder(paths[0]) == root:
         raise UsageError(
             f"{named} has no checkpoint for seed {settings.seed}. Use its seeds, or start every seed "
             f"from one run, such as {shown_path(paths[0])}"
         )
     raise UsageError(
         f"{named} holds several settings. Name one run, or one setting's folder of seeds, such as "
-        f"{shown_path(paths[0].parent if paths[0].name.startswith('seed_') else paths[0])}"
+        f"{shown_path(setting_folder(paths[0]))}"
     )
 
 

@@ -47,6 +47,12 @@ class Summary(msgspec.Struct, kw_only=True):
     started_from: dict[str, str | int] | None = None  # the policy that init.from gave it
     versions: dict[str, str] = msgspec.field(default_factory=_versions)
 
+    def has_reached(self, mark: float | None) -> bool:
+        """Whether the mean of a full 100 returns stands at `mark` or above."""
+        if mark is None or self.final_return is None:
+            return False
+        return self.episodes >= RECENT_EPISODES and self.final_return >= mark
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -63,8 +69,7 @@ class Run:
         summary, settings = self.read_summary(), self.settings
         if summary.status != "finished" or summary.final_return is None:
             return False
-        stop_at = math.inf if settings.stop_at is None else settings.stop_at
-        return (summary.episodes >= RECENT_EPISODES and summary.final_return >= stop_at) or any(
+        return summary.has_reached(settings.stop_at) or any(
             getattr(summary, kind) >= (getattr(settings, kind) or math.inf) for kind in BUDGETS
         )
 
@@ -84,6 +89,11 @@ class Run:
             return Summary(status="pending", seed=self.settings.seed)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise UsageError(f"{self.path / SUMMARY} is damaged: {error}.") from None
+
+
+def setting_folder(run: Path) -> Path:
+    """The directory that holds a run and the other seeds of its setting."""
+    return run.parent if re.fullmatch(r"seed_\d+", run.name) else run
 
 
 def own_events(names: Iterable[str]) -> list[str]:

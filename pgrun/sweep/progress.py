@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from msgspec.structs import asdict
 from tqdm import tqdm
 
-from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
-from pgrun.store.run import Run
+from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, defining_values
+from pgrun.store.run import Run, setting_folder
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece
 from pgrun.system.processes import usable_cores
@@ -34,7 +33,16 @@ def resume_command(root: Path) -> str:
 
 def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
     """The banner's lines. None leaves a setting out."""
-    env, net, critic = settings.env, settings.net, settings.critic
+    env, net, values, unused = (
+        settings.env,
+        settings.net,
+        defining_values(settings),
+        settings.unused,
+    )
+
+    def in_effect(*keys: str) -> dict[str, Any]:
+        return {key: values[key] for key in keys if key.partition(".")[0] not in unused}
+
     return {
         "Environment": {
             "id": env.id,
@@ -56,27 +64,14 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
         "Estimator": {
             "returns": settings.returns,
             "baseline": settings.baseline.target or settings.baseline.name,
-            "gamma": settings.gamma,
-            **{name: getattr(settings, name) for name in BATCH_SIZES},
-            "critic.gae_lambda": critic.gae_lambda if settings.has_critic else None,
-            "critic.bootstrap": critic.bootstrap if settings.has_critic else None,
+            **in_effect("gamma", *BATCH_SIZES, "critic.gae_lambda", "critic.bootstrap"),
         },
-        "Extras": {name: getattr(settings, name) for name in _EXTRAS}
+        "Extras": in_effect(*_EXTRAS)
         | {"loss": settings.loss.target, "weights": settings.weights.target},
-        "Optimiser": _update_facts(settings),
-        "Budget": {name: getattr(settings, name) for name in (*BUDGETS, "stop_at")},
-    }
-
-
-def _update_facts(settings: Settings) -> dict[str, Any]:
-    names = ["update"] if settings.update == "natural" else ["optimizer", "lr", "update"]
-    own = (
-        asdict(getattr(settings, settings.update))
-        if settings.update in ("natural", "clipped")
-        else {}
-    )
-    return {name: getattr(settings, name) for name in names} | {
-        f"{settings.update}.{name}": value for name, value in own.items()
+        "Optimiser": in_effect(
+            "optimizer", "lr", "update", *(k for k in values if k.startswith(f"{settings.update}."))
+        ),
+        "Budget": in_effect(*BUDGETS, "stop_at"),
     }
 
 
@@ -87,7 +82,7 @@ def _listed(values: Iterable[Any]) -> str:
 
 def banner(runs: Sequence[Run], envs: EnvCatalogue) -> str:
     """Settings that differ between runs show all their values."""
-    samples = {run.path.parent: run.settings for run in runs}.values()
+    samples = {setting_folder(run.path): run.settings for run in runs}.values()
     facts = [_facts(settings, bool(envs(settings).dynamics)) for settings in samples]
     lines = []
     for title in facts[0]:

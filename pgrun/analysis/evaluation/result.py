@@ -111,5 +111,5 @@ class Evaluator:
 
 def _logged_success(saved: Saved) -> bool:
     with contextlib.suppress(FileNotFoundError), open(saved.run.path / EPISODES, "rb") as log:
-        return f"{INFO}{SUCCESS}".encode() in log.readline()
+        return f"{INFO}{SUCCESS}".encode() in log.readline().strip().split(b",")
     return False

@@ -19,7 +19,7 @@ from pgrun.envs.making import layers
 from pgrun.envs.observations import as_number
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import TESTING, derived_seed
-from pgrun.rollout.base import endless_episode
+from pgrun.rollout.base import Request, endless_episode, episode_keys
 from pgrun.system.generators import seed_globals, with_own_generators
 from pgrun.system.numerics import repeatable_numerics
 
@@ -49,9 +49,9 @@ def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcome
         contextlib.closing(Instance(settings, env, saved.environment.get("state"))) as instance,
     ):
         player = _RulePlayer(rule, env, instance)
-        for number in range(episodes):
-            env_key, action_key = (derived_seed(settings.seed, TESTING + n, number) for n in (0, 1))
-            results.append(player.play(env_key, action_key))
+        request = Request.for_one_run(TESTING, settings.seed, 0, episodes)
+        for index in range(episodes):
+            results.append(player.play(*map(int, episode_keys(request, 0, index))))
     table = np.array(results)
     if not np.isfinite(table[:, 0]).all():
         raise UsageError(f"Under {rule.name}, an episode's return was not a finite number.")

@@ -1,7 +1,6 @@
 """Evaluations as tables: by run, by setting, and against each rule."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from pgrun.analysis.evaluation.episodes import Outcomes, Spread
 from pgrun.analysis.evaluation.result import Evaluation
 from pgrun.config.schema import SUCCESS
+from pgrun.store.run import setting_folder
 from pgrun.text import fitted_table, number, shown_path, span
 
 Row = dict[str, str]
@@ -18,7 +18,7 @@ Row = dict[str, str]
 def describe(root: Path, results: Sequence[Evaluation], failed: Sequence[Path]) -> str:
     settings = {
         folder: [*own]
-        for folder, own in itertools.groupby(results, lambda one: _setting_of(one.directory))
+        for folder, own in itertools.groupby(results, lambda one: setting_folder(one.directory))
     }
     by_run = [
         {"run": _label(root, one.directory), "trained episodes": f"{one.trained_episodes:,}"}
@@ -46,10 +46,6 @@ def describe(root: Path, results: Sequence[Evaluation], failed: Sequence[Path]) 
         heading = "On the same episodes. The lead is the policy's return minus the other's."
         parts.append(f"{heading}\n{_table(rows, 1 + (len(settings) > 1))}")
     return "\n\n".join(parts)
-
-
-def _setting_of(run: Path) -> Path:
-    return run.parent if re.fullmatch(r"seed_\d+", run.name) else run
 
 
 def _label(root: Path, path: Path) -> str:

@@ -11,7 +11,7 @@ from pgrun.analysis.report.curves import RETURN, History
 from pgrun.analysis.report.options import Options
 from pgrun.store import events
 from pgrun.store.files import write_whole, writing
-from pgrun.store.run import EVENTS
+from pgrun.store.run import EVENTS, setting_folder
 
 _TAGS = ("across_seeds/mean", "across_seeds/low", "across_seeds/high")
 _OPTIONS = Options(x="steps", statistic="mean")
@@ -21,10 +21,10 @@ def write_seed_bands(histories: Sequence[History]) -> None:
     """Into the directory above the seeds, so that TensorBoard lists it under the setting's name."""
     by_folder = defaultdict(list)
     for history in histories:
-        by_folder[history.run.path.parent].append(history)
+        by_folder[setting_folder(history.run.path)].append(history)
     layout = events.margin_chart("Return across seeds, with 95% band", *_TAGS)
     for folder, seeds in by_folder.items():
-        if len(seeds) < 2 or not all(h.run.path.name.startswith("seed_") for h in seeds):
+        if len(seeds) < 2:
             continue
         groups = [group for comparison in compare(seeds, _OPTIONS) for group in comparison.groups]
         band = groups[0].band(RETURN, "steps", smoother=History.recent_mean)

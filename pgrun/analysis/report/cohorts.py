@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from pgrun.analysis.report.budgets import converted, main_unit, reached_budget, spelled_budget
 from pgrun.analysis.report.curves import Budget, History
 from pgrun.config.schema import BUDGETS, Settings, defining_values
+from pgrun.store.directory import sweep_above
 
 Values = dict[str, Any]
 
@@ -172,7 +172,7 @@ def _cut_at(cohorts: list[Cohort], budget: Budget) -> list[Cohort]:
     by_task: dict[str, Cohort] = {}
     short = []
     for cohort in cohorts:
-        if any(history.covers(budget) and not history.has_failed for history in cohort.histories):
+        if any(history.is_sound_at(budget) for history in cohort.histories):
             host = by_task.setdefault(cohort.task, Cohort(cohort.task, cohort.typed, [], budget))
             host.experiments += cohort.experiments
         else:
@@ -194,11 +194,11 @@ def _take_back_extended(cohort: Cohort, cohorts: Sequence[Cohort]) -> None:
     ]
     if not longer:
         return
-    sweep = os.path.commonpath([history.run.path for history in cohort.histories])
+    sweeps = {sweep_above(history.run.path) for history in cohort.histories}
     own = {one.identity_but_for_budget(): one for one in cohort.experiments}
     for experiment in (one for other in longer for one in other.experiments):
         for seed, history in experiment.seeds.items():
-            if history.run.path.is_relative_to(sweep):
+            if sweeps.intersection(history.run.path.parents):
                 shortened = Experiment(experiment.values | cohort.typed)
                 place = own.setdefault(experiment.identity_but_for_budget(), shortened)
                 place.seeds.setdefault(seed, history)

@@ -151,6 +151,10 @@ class History:
             return True
         return (self.stopped_at_goal or self.share_of(budget) >= 1) and not self.problem
 
+    def is_sound_at(self, budget: Budget) -> bool:
+        """Whether it has a score of its own at `budget`, even if it failed later."""
+        return self.share_of(budget) > 1 if self.has_failed else self.covers(budget)
+
     @property
     def is_unfinished(self) -> bool:
         if self.summary.status == "pending":

@@ -29,6 +29,7 @@ from pgrun.store.run import Run
 from pgrun.text import number, spelled
 
 _MOST_RAW_POINTS, _MOST_CELLS_A_SIDE = 20_000, 16
+_METHODS = {"natural": "Natural gradient", "clipped": "Clipped updates"}
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -132,8 +133,10 @@ def draw_run(run: Run) -> None:
         mark_solved(axes, {settings.env.solved_at})
         axes.set(xlabel="Episode", ylabel="Return", xlim=(0, None))
         labels = Labels([values])
-        recipe = labels.pairs({key: values[key] for key in ("returns", "baseline", "gamma", "lr")})
-        task = textwrap.fill(f"REINFORCE on {labels.task(values)}, seed {settings.seed}", 72)
+        keys = [k for k in ("returns", "baseline", "gamma", "lr") if k not in settings.unused]
+        recipe = labels.pairs({key: values[key] for key in keys})
+        method = _METHODS.get(settings.update, "REINFORCE")
+        task = textwrap.fill(f"{method} on {labels.task(values)}, seed {settings.seed}", 72)
         axes.set_title(f"{task}\n{recipe}")
         figure.legend(loc="outside lower center", ncols=3, markerscale=3)
         write_result(run.path / "returns.png", rendered(figure, "png"))

@@ -68,9 +68,8 @@ def _table(comparison: Comparison) -> str:
 def _shared_settings(comparison: Comparison) -> list[str]:
     """Those that have a value and an effect."""
     runs = [group.histories[0].run.settings for group in comparison.all_groups]
-    unused = {"natural", "clipped"} - {settings.update for settings in runs}
+    unused = set.intersection(*(settings.unused for settings in runs))
     critics = [g.all_values for g in comparison.all_groups if g.all_values["baseline"] == "value"]
-    unused |= set() if critics else {"critic"}
     unlisted = set(comparison.all_varied) - set(comparison.varied)
     shared = comparison.shared | {key: values[key] for values in critics for key in unlisted}
     return [

@@ -19,6 +19,7 @@ from pgrun.text import (
     shown_path,
     span,
     spelled,
+    spelled_exactly,
     table,
     wrapped,
 )
@@ -169,7 +170,7 @@ def curves_csv(panels: Sequence[Panel], metric: str) -> bytes:
         ]
         for group, band in panel.bands.items():
             rank = comparison.groups.index(group) + 1 if comparison.is_ranked else None
-            own = [f"{key}={spelled(v)}" for key, v in group.values.items()] or ["all seeds"]
+            own = [f"{k}={spelled_exactly(v)}" for k, v in group.values.items()] or ["all seeds"]
             same = (rank, comparison.env_id, " ".join(context + own), metric, comparison.axis)
             rows += [(*same, *point) for point in zip(*vars(band).values(), strict=True)]
     return csv_bytes(rows)

@@ -56,7 +56,7 @@ class SeedGroup:
         self.scores = np.empty(0)
         self.score = self.low = self.high = self.area = math.nan
         self.solved = self.steps_to_solve = self.best_beats = math.nan
-        if len(self.scored) > self.failed:
+        if any(history.is_sound_at(budget) for history in self.scored):
             self._measure()
 
     def _measure(self) -> None:
@@ -135,8 +135,6 @@ class SeedGroup:
 
     def best_seed(self) -> History | None:
         """The highest score, from a run with a policy to open if there is one."""
-        if not len(self.scores):
-            return None
         order = [self.scored[index] for index in np.argsort(-self.scores, kind="stable")]
         sound = [history for history in order if not history.has_failed]
-        return next((history for history in sound if history.run.has_checkpoint), sound[0])
+        return max(sound, key=lambda history: history.run.has_checkpoint, default=None)

@@ -24,9 +24,7 @@ def full_key(option: str, name: str, keys: Collection[str]) -> str:
         return endings[0]
     if endings:
         raise UsageError(f"{option} {name} could mean {' or '.join(endings)}. Name one.")
-    hint = suggest(name, keys)
-    if hint.startswith("Choose"):  # from some sixty
-        hint = "Each run's config.yaml lists them."
+    hint = suggest(name, keys, otherwise="Each run's config.yaml lists them.")
     raise UsageError(f"{option}: these runs have no setting {name}. {hint}")
 
 
