@@ -10,7 +10,7 @@ from helpers import assert_same_run
 
 from pgrun import text
 from pgrun.store import files
-from pgrun.store.logs import check_logs
+from pgrun.store.log_checks import check_logs
 from pgrun.training import recorder
 
 

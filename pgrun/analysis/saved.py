@@ -11,7 +11,8 @@ from pgrun.config.sources import check_variables
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.saved_spaces import check_spaces_fit
 from pgrun.errors import UsageError
-from pgrun.policy.policy import Backend, Policy
+from pgrun.policy.backend import Backend
+from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Rollout
 from pgrun.rollout.choose import make_rollout
 from pgrun.rollout.gym_rollout import GymRollout

@@ -19,7 +19,7 @@ from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.estimator import Estimator
 from pgrun.estimator.weights import step_weights
 from pgrun.kernels.randomness import ANALYSIS
-from pgrun.policy.policy import Backend
+from pgrun.policy.backend import Backend
 from pgrun.rollout.base import Request, Rollout, episodes_per_start
 from pgrun.rollout.batch import Batch
 from pgrun.store.snapshots import MID_TRAINING

@@ -3,17 +3,16 @@
 import argparse
 import contextvars
 import dataclasses
-import itertools
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.utils import env_override
 
 from pgrun.cli import study
-from pgrun.cli.compose import Composer, literal, own_hydra_state, typed_settings
+from pgrun.cli.compose import literal, typed_settings
 from pgrun.cli.outcome import RunResult, conclude
 from pgrun.config.checks import check
 from pgrun.config.imports import check_trust
@@ -23,9 +22,9 @@ from pgrun.errors import UsageError
 from pgrun.store import backup, directory
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.links import refuse_linked_folder
-from pgrun.store.logs import check_logs, refuse_linked_logs
+from pgrun.store.log_checks import check_logs, refuse_linked_logs
 from pgrun.store.results import list_earlier_results
-from pgrun.store.run import CONFIG, Run, read_run, setting_folder
+from pgrun.store.run import CONFIG, Run, read_run
 from pgrun.store.settings_text import differing_keys
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.text import for_shell, say, shown_path
@@ -119,13 +118,13 @@ def _train(root: Path, runs: Sequence[Run], envs: EnvCatalogue, for_hydra: Seque
 
     say(banner(runs, envs))
     if for_hydra:
-        from unittest.mock import patch
+        from pgrun.cli.launched import resume_with_launcher
 
         # Launchers start jobs with `python -m`, which would import from the working directory.
         # Users' own code may start scripts that rely on that.
         is_trusted = any(run.settings.imports() for run in runs)
-        with patch.dict(os.environ, {} if is_trusted else {"PYTHONSAFEPATH": "1"}):
-            _launch(root, runs, for_hydra)
+        with env_override({} if is_trusted else {"PYTHONSAFEPATH": "1"}):
+            resume_with_launcher(root, runs, for_hydra)
     else:
         train_runs(root, runs, envs, usable_cores(runs[0].settings.cores, fresh_process=True))
 
@@ -206,31 +205,3 @@ def _check_checkpoint(run: Run) -> None:
                 f"{run.path / CONFIG} has {key}={now.get(key)}, but the checkpoint was trained with "
                 f"{key}={then.get(key)}. Undo the edit, or start a new run."
             )
-
-
-def _launch(root: Path, runs: Sequence[Run], arguments: Sequence[str]) -> None:
-    """One job for the seeds of each setting."""
-    from hydra.core.plugins import Plugins
-    from hydra.types import RunMode
-
-    from pgrun.cli.launchers import cores_per_job, plugin_name, prepare_launch
-    from pgrun.cli.task import LaunchedJobs, ResumeTask, surviving_failures
-
-    jobs = [
-        list(group) for _, group in itertools.groupby(runs, lambda run: setting_folder(run.path))
-    ]
-    with own_hydra_state():
-        composer = Composer()
-        config = composer.compose(arguments, RunMode.MULTIRUN)
-        for key in composer.hydra_settings:
-            if key.startswith(("run.", "sweep.", "sweeper")):
-                raise UsageError(f"hydra.{key} has no effect on resuming, which works in place.")
-        if plugin_name(config.hydra.launcher) == "PopulationLauncher":
-            raise UsageError(
-                "Hydra's settings need another launcher, as in hydra/launcher=submitit_slurm."
-            )
-        task = ResumeTask(LaunchedJobs(root, cores_per_job(config.hydra.launcher)), jobs)
-        context = prepare_launch(composer, config, arguments, root)
-        launcher = Plugins.instance().instantiate_launcher(context, task, config)
-        with surviving_failures(root) as note_failures:
-            note_failures(launcher.launch([[f"+resumed_job={job}"] for job in range(len(jobs))], 0))

@@ -1,111 +1,34 @@
 """Hydra's task functions: what a launcher calls for each job, or pgrun's own for a whole batch."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
-import os
-import statistics
-import sys
-import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, env_override
-from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from pgrun.cli.compose import literal, settings_of
 from pgrun.cli.destination import Destination
 from pgrun.cli.hydra_internals import Callbacks, unresolved, value_or_error
 from pgrun.cli.job_configs import JobConfigs, SweptJob
+from pgrun.cli.launched import JobFailedError, LaunchedJobs, score
 from pgrun.cli.launchers import job_return
 from pgrun.config.imports import working_directory_importable
 from pgrun.config.schema import MAX_RUNS
 from pgrun.config.sources import JOB_VARIABLES
 from pgrun.errors import UsageError
-from pgrun.store.directory import JOB_LOCK, holding
-from pgrun.store.run import Run, read_run, run_paths, setting_folder
+from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue, Job, job_name, runs_of
 from pgrun.sweep.planning import check_devices
 from pgrun.sweep.progress import banner
 from pgrun.sweep.scheduler import train_runs
 from pgrun.system.processes import Cores, usable_cores
 from pgrun.system.quiet import announce
-
-
-class JobFailedError(Exception):
-    pass
-
-
-def score(runs: Sequence[Run]) -> float:
-    """What a tuner maximises: the mean final return over the job's seeds."""
-    returns = []
-    for summary in (run.read_summary() for run in runs):
-        if summary.status != "finished" or summary.final_return is None:
-            raise JobFailedError(f"Seed {summary.seed} {summary.status}. {summary.error or ''}")
-        returns.append(summary.final_return)
-    return statistics.fmean(returns)
-
-
-@contextlib.contextmanager
-def surviving_failures(root: Path) -> Iterator[Callable[[Any], None]]:
-    """Report what went wrong outside training, then let the sweep be summed up all the same.
-
-    Yields a function that takes the launcher's results.
-    """
-
-    def note_failures(results: Any) -> None:
-        for result in results or ():
-            error = value_or_error(result)
-            if isinstance(error, Exception) and not isinstance(error, JobFailedError):
-                print(f"The job {' '.join(result.overrides)} failed: {error}", file=sys.stderr)
-
-    try:
-        yield note_failures
-    except UsageError:
-        raise
-    except HydraException as error:
-        raise UsageError(" ".join(str(error).split())) from None
-    except Exception:
-        if all(read_run(path).is_finished for path in run_paths(root)):
-            raise
-        traceback.print_exc()
-
-
-@dataclasses.dataclass
-class LaunchedJobs:
-    """Trains one job wherever a launcher has put it. A requeued job goes on from its checkpoints."""
-
-    root: Path
-    cores: int | None
-    working_directory: str = dataclasses.field(default_factory=os.getcwd)
-
-    def train(self, runs: list[Run]) -> float:
-        first = runs[0]
-        folder = first.path if first.path == self.root else setting_folder(first.path)
-        with holding(folder, JOB_LOCK.format(first.settings.seed)):
-            for run in runs:
-                # Some resolvers, such as ${hydra:job.id}, give their true value only here.
-                if not run.has_checkpoint:
-                    run.write_config()
-            cores = usable_cores(first.settings.cores or self.cores, fresh_process=False)
-            with working_directory_importable(self.working_directory):
-                train_runs(self.root, [r for r in runs if not r.is_finished], EnvCatalogue(), cores)
-        return score(runs)
-
-
-@dataclasses.dataclass
-class ResumeTask:
-    launched: LaunchedJobs
-    jobs: list[list[Run]]
-
-    def __call__(self, config: DictConfig) -> float:
-        return self.launched.train(self.jobs[config.resumed_job])
-
 
 Variables = tuple[tuple[str, str], ...]  # a job's hydra.job.env_set
 

@@ -128,7 +128,8 @@ def _sweep(
 ) -> list[RunResult]:
     varied = _varied_keys(composer, config, arguments)
 
-    from pgrun.cli.task import LaunchedJobs, SweepTask, surviving_failures
+    from pgrun.cli.launched import LaunchedJobs, surviving_failures
+    from pgrun.cli.task import SweepTask
 
     with Destination(config, is_sweep=True, varied=varied) as destination:
         root, hydra = destination.root, config.hydra

@@ -13,9 +13,10 @@ from pgrun.envs.instance import Instance
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import kernel
 from pgrun.kernels.randomness import REPLAY
+from pgrun.policy.backend import Backend
 from pgrun.policy.distribution import Sampler
 from pgrun.policy.network import Act
-from pgrun.policy.policy import Backend, Policy
+from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, episode_keys
 from pgrun.rollout.batch import Batch, empty_batch, on_own_pages
 from pgrun.rollout.episode_queue import EpisodeQueue

@@ -7,22 +7,20 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from pgrun.config.schema import RECENT_EPISODES, SUCCESS, defining_values
-from pgrun.errors import UsageError
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.files import FileInUseError, append, write_whole, writing
 from pgrun.store.links import plain_file, unshare
+from pgrun.store.log_checks import SUCCESS_COLUMN, check_logs
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary, own_events
 from pgrun.store.tables import EPISODE_COLUMNS, INFO
 from pgrun.text import csv_bytes
 
-_SUCCESS_COLUMN = f",{INFO}{SUCCESS}".encode()
 # TensorBoard's charts and its HParams columns go in the order of their tags, capitals first.
 _FIRST_TAG = "Return/final_return"
 
@@ -68,7 +66,7 @@ class RunLog:
         if checkpoint and self._sizes[EPISODES] > checkpoint.log_sizes.get(EPISODES, 0):
             self._rewrite_episodes(
                 lambda header, body: (
-                    header.removesuffix(_SUCCESS_COLUMN),
+                    header.removesuffix(SUCCESS_COLUMN),
                     body.replace(b",\n", b"\n"),
                 )
             )
@@ -173,7 +171,7 @@ class RunLog:
                 # An environment may first give it when it first succeeds.
                 self._info_tags.append(INFO + SUCCESS)
                 self._rewrite_episodes(
-                    lambda header, body: (header + _SUCCESS_COLUMN, body.replace(b"\n", b",\n"))
+                    lambda header, body: (header + SUCCESS_COLUMN, body.replace(b"\n", b",\n"))
                 )
         nothing = np.full(len(info), np.nan)
         return np.reshape([columns.get(tag, nothing) for tag in self._info_tags], (-1, len(info))).T
@@ -217,37 +215,3 @@ def _rows(row_format: str, columns: list[np.ndarray]) -> bytes:
     for index, column in enumerate(columns):
         cells[index :: len(columns)] = column.tolist()
     return ((row_format.encode() + b"\n") * len(columns[0]) % tuple(cells)).replace(b"nan", b"")
-
-
-def refuse_linked_logs(folder: Path) -> None:
-    for name in (EPISODES, UPDATES, *own_events(os.listdir(folder))):
-        plain_file(folder / name)
-
-
-def check_logs(folder: Path, checkpoint: Checkpoint) -> dict[str, int]:
-    """The sizes that resuming cuts the logs to. The CSV files must still be as they were written."""
-    (episodes, steps, updates), sizes = checkpoint.counts, dict(checkpoint.log_sizes)
-    if not episodes:
-        return sizes | {EPISODES: 0}
-    widened = sizes.get(EPISODES, 0) + len(_SUCCESS_COLUMN) + episodes  # since the checkpoint
-    for name, candidates, start in (
-        (EPISODES, [sizes.get(EPISODES, 0), widened], f"{episodes},{steps},"),
-        (UPDATES, [sizes.get(UPDATES, 0)], f"{updates},{episodes},"),
-    ):
-        if not (fitting := [size for size in candidates if _ends_row(folder / name, size, start)]):
-            raise UsageError(
-                f"{folder / name} is missing, or was changed or saved again since the checkpoint. "
-                "Restore the file that pgrun wrote to resume this run."
-            )
-        sizes[name] = fitting[0]
-    return sizes
-
-
-def _ends_row(path: Path, size: int, start: str) -> bool:
-    """Whether the file's first `size` bytes end with a whole row that has this start."""
-    if not path.exists() or path.stat().st_size < size:
-        return False
-    with open(path, "rb") as file:
-        file.seek(max(size - 4096, 0))
-        tail = file.read(min(size, 4096))
-    return tail.endswith(b"\n") and tail.splitlines()[-1].startswith(start.encode())

@@ -4,7 +4,8 @@ from pgrun.config.checks import parameter_count
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
-from pgrun.policy.policy import Backend, Policy
+from pgrun.policy.backend import Backend
+from pgrun.policy.policy import Policy
 from pgrun.sweep import gpus
 from pgrun.system.notices import notify
 from pgrun.system.numerics import repeatable_numerics
