@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.utils import env_override
 
 from pgrun.cli import study
@@ -176,10 +175,7 @@ def _changes(arguments: Sequence[str]) -> dict[str, Any]:
             raise UsageError(
                 f"Resuming cannot change {key}. It can change {', '.join(_CHANGEABLE)}."
             )
-        try:
-            changes[key] = yaml.safe_load(value)
-        except yaml.YAMLError:
-            changes[key] = value
+        changes[key] = None if value.lower() in ("null", "") else value  # the schema reads the rest
     return changes
 
 

@@ -33,37 +33,29 @@ class Policy:
         # How a batch holds observations, and whether they become float32 only a chunk at a time.
         self.stored_dtype = env.observation_dtype if shared.net.is_module else np.dtype(np.float32)
         self.defers = shared.net.is_module and size > LARGE_OBSERVATION
-        self.network: Network
         channels = None
-        if shared.net.is_module:  # these need torch
-            from pgrun.policy.conv import channel_of_each_value
-            from pgrun.policy.module_network import ModuleNetwork
-            from pgrun.policy.modules import make_module
+        if shared.net.name == "conv":
+            from pgrun.policy.conv import channel_of_each_value  # which needs torch
 
-            shape, outputs = env.observation_shape, env.actions.outputs
-            with globals_preserved():
-                module = make_module(shared, env)
-                whole = ModuleNetwork(
-                    module,
-                    shape,
-                    outputs,
-                    self._log_std(shared),
-                    backend.device,
-                    bool(shared.net.target),
-                )
-            self.network = backend.in_chunks(whole, size)
-            channels = (
-                channel_of_each_value(shape, shared.net.channel_axis)
-                if shared.net.name == "conv"
-                else None
-            )
+            channels = channel_of_each_value(env.observation_shape, shared.net.channel_axis)
+        self.normaliser = Normaliser(len(runs), size * shared.normalize_observations, channels)
+        self.network: Network
+        if shared.net.is_module:
+            self.network = backend.in_chunks(self._module_network(shared, env), size)
         else:
-            mlp = Architecture(
-                [size, *shared.net.hidden, env.actions.outputs], shared.net.activation
-            )
+            sizes = [size, *shared.net.hidden, env.actions.outputs]
+            mlp = Architecture(sizes, shared.net.activation)
             initial = np.array([self._initial(run, mlp) for run in runs])
             self.network = backend.mlp(mlp, initial, env.actions.continuous)
-        self.normaliser = Normaliser(len(runs), size * shared.normalize_observations, channels)
+
+    def _module_network(self, run: Settings, env: EnvFacts) -> Network:
+        from pgrun.policy.module_network import ModuleNetwork  # these need torch
+        from pgrun.policy.modules import make_module
+
+        shape, outputs, is_users = env.observation_shape, env.actions.outputs, bool(run.net.target)
+        with globals_preserved():
+            module = make_module(run, env)
+            return ModuleNetwork(module, shape, outputs, self._log_std(run), self.device, is_users)
 
     def _log_std(self, run: Settings) -> np.ndarray:
         return np.full(self.actions.continuous, math.log(run.init.std))

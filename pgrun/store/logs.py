@@ -7,33 +7,19 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import RECENT_EPISODES, SUCCESS, defining_values
+from pgrun.config.schema import SUCCESS, defining_values
 from pgrun.store import events
+from pgrun.store.board_records import BoardRecords, LogRows
 from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.files import FileInUseError, append, write_whole, writing
 from pgrun.store.links import plain_file, unshare
 from pgrun.store.log_checks import SUCCESS_COLUMN, check_logs
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary, own_events
-from pgrun.store.tables import EPISODE_COLUMNS, INFO
+from pgrun.store.tables import EPISODE_COLUMNS, INFO, UPDATE_COLUMNS
 from pgrun.text import csv_bytes
-
-# TensorBoard's charts and its HParams columns go in the order of their tags, capitals first.
-_FIRST_TAG = "Return/final_return"
-
-
-class LogRows(NamedTuple):
-    """Some more of a run's episodes, and the updates that they made."""
-
-    returns: np.ndarray
-    lengths: np.ndarray
-    info: np.ndarray  # [episodes, keys]
-    totals: np.ndarray  # [updates, 3]: episodes, steps and updates so far
-    tags: list[str]
-    metrics: np.ndarray  # [updates, tags]
 
 
 class RunLog:
@@ -44,7 +30,7 @@ class RunLog:
         # By file: the writes that wait, in order, for another program to close it.
         self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._episodes, self._steps, _ = checkpoint.counts if checkpoint else (0, 0, 0)
-        self._recent = _recent_returns(checkpoint)
+        self._board = BoardRecords(checkpoint)
         earlier = own_events(present := os.listdir(run.path))
         self._sizes = dict.fromkeys([EPISODES, UPDATES, *earlier], 0)
         saved = check_logs(run.path, checkpoint) if checkpoint else {}
@@ -64,12 +50,7 @@ class RunLog:
             self._events, events.opening(self._steps + 1) + events.hyperparameters(settings)
         )
         if checkpoint and self._sizes[EPISODES] > checkpoint.log_sizes.get(EPISODES, 0):
-            self._rewrite_episodes(
-                lambda header, body: (
-                    header.removesuffix(SUCCESS_COLUMN),
-                    body.replace(b",\n", b"\n"),
-                )
-            )
+            self._rewrite_episodes(_without_success_column)
             self._catch_up(EPISODES)  # its header is read next
         if self._sizes[EPISODES]:
             self._info_tags = self._header(EPISODES)[len(EPISODE_COLUMNS) :]
@@ -78,7 +59,9 @@ class RunLog:
             self._info_tags = [INFO + key for key in asked]
             self._append(EPISODES, csv_bytes([[*EPISODE_COLUMNS, *self._info_tags]]))
         # An earlier release may have begun it, with other columns.
-        self._update_tags = self._header(UPDATES)[3:] if self._sizes[UPDATES] else None
+        self._update_tags = (
+            self._header(UPDATES)[len(UPDATE_COLUMNS) :] if self._sizes[UPDATES] else None
+        )
 
     def _header(self, name: str) -> list[str]:
         with open(self._folder / name, encoding="utf-8", newline="") as file:
@@ -115,49 +98,13 @@ class RunLog:
             columns = {tag: columns.get(tag, np.full(len(counts), np.nan)) for tag in begun}
         else:
             self._update_tags = list(tags)
-            self._append(UPDATES, csv_bytes([["update", "episode", "steps", *tags]]))
+            self._append(UPDATES, csv_bytes([[*UPDATE_COLUMNS, *tags]]))
         cells = [counts[:, 2], *counts.T[:2], *columns.values()]
         self._append(UPDATES, _rows("%d,%d,%d" + ",%.6g" * len(columns), cells))
 
-        now, speed = time.time(), (steps[-1] - self._steps) / seconds
-
-        def scalars(names: Sequence[str], at: np.ndarray, values: np.ndarray) -> bytes:
-            return events.scalars(names, at, values, now - (steps[-1] - at) / speed)
-
-        def without_gaps(names: Sequence[str], at: np.ndarray, values: np.ndarray) -> bytes:
-            missing = np.isnan(values)
-            always = ~missing.any(0)
-            parts = (
-                [scalars(list(itertools.compress(names, always)), at, values[:, always])]
-                if always.any()
-                else []
-            )
-            for index in np.flatnonzero(~always & ~missing.all(0)).tolist():
-                rows = ~missing[:, index]
-                parts.append(scalars([names[index]], at[rows], values[rows, index, None]))
-            return b"".join(parts)
-
-        parts = [
-            scalars(["episode/return", "episode/length"], steps, np.array([returns, lengths]).T),
-            without_gaps(self._info_tags, steps, info) if self._info_tags else b"",
-            without_gaps(
-                [_FIRST_TAG, *tags],
-                counts[:, 1],
-                np.column_stack([self._recent_means(returns, counts[:, 0]), metrics]),
-            ),
-            scalars(["speed/steps_per_second"], steps[-1:], np.array([[speed]])),
-        ]
-        self._append(self._events, b"".join(parts))
+        info_by_tag = dict(zip(self._info_tags, info.T, strict=True))
+        self._append(self._events, self._board.records(rows, steps, info_by_tag, seconds))
         self._episodes, self._steps = int(numbers[-1]), int(steps[-1])
-
-    def _recent_means(self, returns: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-        """The mean of the last 100 returns, as it stood after each of `episodes`."""
-        known = np.concatenate([self._recent, returns])
-        ends = episodes - self._episodes + len(self._recent)
-        starts = np.maximum(ends - RECENT_EPISODES, 0)
-        sums = np.concatenate([[0], known.cumsum()])
-        self._recent = known[-RECENT_EPISODES:].copy()
-        return (sums[ends] - sums[starts]) / (ends - starts)
 
     def _info_columns(self, info: np.ndarray) -> np.ndarray:
         """In the file's order. From the first episode that tells of success, silence counts as failure."""
@@ -170,9 +117,7 @@ class RunLog:
             if is_known[-1] and INFO + SUCCESS not in self._info_tags:
                 # An environment may first give it when it first succeeds.
                 self._info_tags.append(INFO + SUCCESS)
-                self._rewrite_episodes(
-                    lambda header, body: (header + SUCCESS_COLUMN, body.replace(b"\n", b",\n"))
-                )
+                self._rewrite_episodes(_with_success_column)
         nothing = np.full(len(info), np.nan)
         return np.reshape([columns.get(tag, nothing) for tag in self._info_tags], (-1, len(info))).T
 
@@ -201,13 +146,13 @@ class RunLog:
         return dict(self._sizes)
 
 
-def _recent_returns(checkpoint: Checkpoint | None) -> np.ndarray:
-    """The oldest first. A checkpoint holds them as a ring."""
-    if not checkpoint:
-        return np.empty(0)
-    episodes = checkpoint.counts[0]
-    latest = np.arange(max(episodes - RECENT_EPISODES, 0), episodes)
-    return checkpoint.tensors["tally/recent"][latest % RECENT_EPISODES]
+def _with_success_column(header: bytes, body: bytes) -> tuple[bytes, bytes]:
+    return header + SUCCESS_COLUMN, body.replace(b"\n", b",\n")
+
+
+def _without_success_column(header: bytes, body: bytes) -> tuple[bytes, bytes]:
+    """For a resume from before the column was added."""
+    return header.removesuffix(SUCCESS_COLUMN), body.replace(b",\n", b"\n")
 
 
 def _rows(row_format: str, columns: list[np.ndarray]) -> bytes:

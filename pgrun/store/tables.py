@@ -14,7 +14,7 @@ from pgrun.text import shown_path
 
 # Metrics follow these, under names that hold a slash.
 EPISODE_COLUMNS = ["episode", "steps", "episode_return", "episode_length"]
-_UPDATE_COLUMNS = ["update", "episode", "steps"]
+UPDATE_COLUMNS = ["update", "episode", "steps"]
 INFO = "info/"
 COUNTS = {"update", "episode", "steps", "episode_length"}
 
@@ -30,7 +30,7 @@ def read_table(path: Path, is_complete: bool = True) -> Table:
     text = f"{text}\n" if is_complete else text[: text.rfind("\n") + 1]
     if not text.strip():
         return {}
-    needed = _UPDATE_COLUMNS if path.name.endswith(UPDATES) else EPISODE_COLUMNS[:3]
+    needed = UPDATE_COLUMNS if path.name.endswith(UPDATES) else EPISODE_COLUMNS[:3]
     try:
         return _in_order(_as_written(text, needed) or _as_saved_again(text, needed), needed)
     except (ValueError, csv.Error) as error:
@@ -38,14 +38,14 @@ def read_table(path: Path, is_complete: bool = True) -> Table:
 
 
 def _is_metric(name: str, needed: list[str]) -> bool:
-    return "/" in name if needed is _UPDATE_COLUMNS else name.startswith(INFO)
+    return "/" in name if needed is UPDATE_COLUMNS else name.startswith(INFO)
 
 
 def _as_written(text: str, needed: list[str]) -> Table | None:
     """The quick way, for a file in pgrun's own form."""
     header, _, body = text.partition("\n")
     names = header.split(",")
-    first = _UPDATE_COLUMNS if needed is _UPDATE_COLUMNS else EPISODE_COLUMNS
+    first = UPDATE_COLUMNS if needed is UPDATE_COLUMNS else EPISODE_COLUMNS
     metrics = names[len(first) :]
     if (
         names[: len(first)] != first

@@ -48,10 +48,10 @@ class Child:
 
     def receive(self) -> Any:
         """Wait for its next message. Raises EOFError if it has died."""
-        # A dead child's own children can keep its pipe open, so waiting for that to close is not enough.
-        while not self.pipe.poll(0.2) and self.process.is_alive():
-            pass
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError):  # which on Windows even `poll` raises
+            # A dead child's own children can keep its pipe open, so waiting for its end is not enough.
+            while not self.pipe.poll(0.2) and self.process.is_alive():
+                pass
             if self.pipe.poll():
                 return self.pipe.recv()
         raise EOFError

@@ -36,7 +36,7 @@ class Rule(NamedTuple):
             return cls(given, None)
         if not {":", "."} & {*given} or not callable(function := locate(Plugin(target=given))):
             raise UsageError(
-                f"--against {given} must be random, or a function, as in my_rules:reorder."
+                f"Cannot evaluate against {given}. Name random, or a function, as in my_rules:reorder."
             )
         return cls(given, function)
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -71,6 +72,13 @@ def command_line(directories: Sequence[str], options: Options) -> str:
             for arguments in uses.get(name, [[str(value)]]):
                 words += [_flag(name), *arguments]
     return for_shell(*words)
+
+
+def with_keywords(message: str) -> str:
+    """With the options named as Python takes them: best_over for --best-over."""
+    for name in _CHECKS:
+        message = re.sub(rf"(?<!\S){_flag(name)}\b", name, message)
+    return message
 
 
 def _flag(name: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pgrun.analysis.report.options import checked_options
+from pgrun.analysis.report.options import checked_options, with_keywords
 from pgrun.analysis.report.result import Report
 from pgrun.errors import UsageError
 from pgrun.store.directory import existing, sweep_above
@@ -15,8 +15,11 @@ from pgrun.store.run import run_paths
 
 def report_from_python(runs: Any, **options: Any) -> Report:
     """`runs` is a result of `pgrun.train` or a directory, or several. Only `output=` writes files."""
-    checked = checked_options(options)
-    report = Report(_fewest_directories(_directories(runs)), checked)
+    try:
+        checked = checked_options(options)
+        report = Report(_fewest_directories(_directories(runs)), checked)
+    except UsageError as error:
+        raise UsageError(with_keywords(str(error))) from None
     if checked.output:
         report.save(checked.output)
     return report
