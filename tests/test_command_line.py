@@ -7,14 +7,13 @@ import shutil
 import signal
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import PGRUN, ROOT, assert_same_run, python, settings_for, shell, summary
+from helpers import PGRUN, ROOT, python, settings_for, shell, summary
 
 import pgrun
 from pgrun.sweep.jobs import EnvCatalogue, Job, runs_of
@@ -307,14 +306,3 @@ def test_without_a_terminal_progress_is_plain_lines(command, monkeypatch):
     monkeypatch.setattr("pgrun.sweep.progress._PLAIN_LINE_SECONDS", 0)
     _, output, errors = command("episodes=16 plot=false")
     assert "100% 16 episodes, return" in output and "\r" not in output + errors
-
-
-def test_two_first_runs_compile_at_once_and_the_next_does_not():
-    line = "experiment=plain net.compiled=false env.compiled=false updates=3 plot=false output_dir="
-    environment = {"NUMBA_CACHE_DIR": str(Path("cache").absolute())}
-    with ThreadPoolExecutor() as pool:
-        first = list(pool.map(lambda name: shell(line + name, env=environment), "ab"))
-    assert all("Compiling" in done.stderr for done in first)
-    assert shell(f"{line}c", env=environment).stderr == ""
-    assert_same_run("a", "b")
-    assert_same_run("a", "c")

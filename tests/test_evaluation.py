@@ -161,7 +161,7 @@ def test_evaluating_from_python(run):
         ("gamma=0.5", "only the environment's settings"),
         ("env.wrapers=[]", "Did you mean env.wrappers"),
         ("+env.kwargs.senses=2", "fit"),
-        ("--against best", "must be random, or a function"),
+        ("--against best", "Name random, or a function"),
         ("--against test_evaluation:absent", "Cannot import"),
         ("--against test_evaluation:three", "which the mask forbids"),
         ("--against test_evaluation:half", "chose 1.5, which is not in Discrete"),

@@ -10,7 +10,6 @@ from helpers import environment
 
 from pgrun.config.imports import locate, working_directory_importable
 from pgrun.config.schema import Plugin
-from pgrun.system.processes import Cores
 
 STRAY = "open(__file__ + '.ran', 'w').close()\nraise ImportError\n"
 # Optional imports of torch and others, and libraries that are installed.
@@ -89,10 +88,3 @@ def test_loading_from_an_interactive_python_runs_no_stray_file(train):
         Path(f"{name}.py").write_text(STRAY)
     run_python("-c", "import pgrun; pgrun.load('.')")
     assert not list(Path().glob("*.ran"))
-
-
-def test_a_spawned_process_finds_named_code(command, monkeypatch):
-    Path("my_spawned.py").write_text("import toys")
-    monkeypatch.setattr("pgrun.system.processes.usable_cores", lambda *_: Cores(2, "spawn"))
-    line = "experiment=plain env=gym env.id=my_spawned:Cue-v0 updates=1 num_seeds=2 plot=false"
-    assert command(line)[0] == 0

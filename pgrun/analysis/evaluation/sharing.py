@@ -27,7 +27,8 @@ def evaluate_ahead(evaluator: Evaluator, runs: Sequence[Run]) -> Callable[[Run],
 def _in_children(evaluator: Evaluator, runs: Sequence[Run], count: int) -> dict[Path, Evaluation]:
     by_seed = sorted(runs, key=lambda run: run.settings.seed)  # a rule plays each seed once
     cores = dataclasses.replace(evaluator.cores, count=evaluator.cores.count // count)
-    theirs, children, done = dataclasses.replace(evaluator, cores=cores), [], {}
+    theirs, children = dataclasses.replace(evaluator, cores=cores), []
+    done: dict[Path, Evaluation] = {}
     load_compiler()
     with contextlib.ExitStack() as stack:
         for first, stop in pairwise(len(runs) * part // count for part in range(count + 1)):
