@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import gymnasium as gym
-from timing import PGRUN, time_pgrun, with_pixels
+from timing import PGRUN, time_pgrun, with_examples
 
 import pgrun
 
@@ -58,7 +58,7 @@ def peak_megabytes(line: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         process, peak = (
             subprocess.Popen(
-                [PGRUN, *line.split()], cwd=folder, env=with_pixels(), stdout=subprocess.DEVNULL
+                [PGRUN, *line.split()], cwd=folder, env=with_examples(), stdout=subprocess.DEVNULL
             ),
             0,
         )

@@ -27,9 +27,10 @@ class Timing:
         return self.steps / self.training_seconds
 
 
-def with_pixels() -> dict[str, str]:
-    """The variables under which a command can import pixels.py."""
-    return os.environ | {"PYTHONPATH": str(PEERS.parent)}
+def with_examples() -> dict[str, str]:
+    """The variables under which a command can import pixels.py and the examples."""
+    folders = PEERS.parent, PEERS.parents[1] / "examples"
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
 def timed(
@@ -39,7 +40,7 @@ def timed(
     done = subprocess.run(
         arguments,
         cwd=folder,
-        env=with_pixels() | variables,
+        env=with_examples() | variables,
         stdout=subprocess.PIPE,
         text=True,
         check=True,

@@ -27,7 +27,6 @@ def shared(
     )
 
 
-MANY = "experiment=textbook episodes_per_update=4 num_seeds=64"
 BESIDE_JAX = {
     **{
         f"net {hidden}": shared(hidden, 8, 2000)
@@ -44,56 +43,100 @@ BESIDE_JAX = {
     "10,000-step episodes": shared(limit=10_000, batch=2, episodes=100, env="MountainCar-v0"),
     "acrobot": shared(limit=500, batch=8, episodes=2000, env="Acrobot-v1"),
 }
-ALONE = {
+# Budgets are in steps, so that rows compare, and in sizes that no recipe uses.
+ACROBOT = "env=gym env.id=Acrobot-v1 env.max_episode_steps=170 episodes_per_update=6"
+RULES = {
+    "batch": ACROBOT,
+    "per_step": f"{ACROBOT} update=per_step episodes_per_update=1 critic.gradient_steps=1",
+    "natural": f"{ACROBOT} experiment=natural",
+    "clipped": f"{ACROBOT} experiment=clipped",
+}
+DENSE = "net.hidden=[48,40]"
+PIXELS = "env=gym env.id=pixels:Pixels-v0 env.stateless=true env.max_episode_steps=90"
+PLAIN = f"{ACROBOT} experiment=plain {DENSE}"
+JOBS = {
+    **{f"dense, {rule}": (f"{line} {DENSE}", 100_000) for rule, line in RULES.items()},
     **{
-        f"baseline {name}": f"{MANY} baseline={name}"
+        f"torch, {rule}": (f"{RULES[rule]} {DENSE} net.compiled=false", 10_000)
+        for rule in ("batch", "natural", "clipped")
+    },
+    **{
+        f"gru, {rule}": (f"{RULES[rule]} net=gru net.hidden=[24]", 4000)
+        for rule in ("batch", "natural", "clipped")
+    },
+    "conv, batch": (f"{PIXELS} net.hidden=[96] net=conv", 1400),
+    "gymnasium": (f"{ACROBOT} {DENSE} env.compiled=false", 10_000),
+    "table": ("env=gym env.id=Taxi-v4 episodes_per_update=6", 50_000),
+    "own baseline": (f"{PLAIN} baseline._target_=ideas.TimeBaseline", 100_000),
+    "own loss": (f"{PLAIN} loss._target_=ideas.LogitPenalty", 100_000),
+    "own weights": (f"{PLAIN} shared_start=true group_size=3 weights._target_=ideas.Grpo", 100_000),
+    **{
+        f"baseline {name}": (f"{PLAIN} baseline={name}", 500_000)
         for name in ("none", "mean", "leave_one_out", "running", "linear", "value")
     },
-    **{
-        f"lone baseline {name}": f"experiment=textbook baseline={name}"
-        for name in ("none", "running", "linear", "value")
-    },
-    "tanh": f"{MANY} net.activation=tanh",
-    "pendulum": f"{MANY} env=pendulum",
-    "torch": "experiment=textbook net.compiled=false episodes=300",
-    "torch, batch 64": "experiment=textbook net.compiled=false episodes_per_update=64 episodes=12800",
-    "per_step with a critic": "experiment=textbook update=per_step baseline=value",
-    "per_step, 64 runs": "experiment=corridor_baseline num_seeds=64",
-    "group sweep": (
-        "-m env=cartpole,acrobot net=small,medium baseline=none,value episodes=400 num_seeds=4"
-    ),
 }
+SEEDS = (1, 10)
+
+SWEEP = "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2 num_seeds=16"
+HUGE = "-m experiment=textbook episodes=300 episodes_per_update=10 gamma=range(0.9,0.999,0.004)"
+COMMANDS = [
+    "--help", "--cfg job", "output_dir=one", "eval one", "variance one", "export one --output p.pt2",
+    "report one", "resume one episodes=2400",
+    f"{SWEEP} output_dir=many", "report many", "eval many", "eval many env.compiled=true",
+    f"{HUGE} lr=range(0.001,0.0205,0.001) num_seeds=10 output_dir=huge", "report huge", "resume huge",
+    "-m env=cartpole,acrobot net=small,medium baseline=none,value episodes=400 num_seeds=4",
+]  # fmt: skip
+CALLS = [
+    "one = pgrun.train({'experiment': 'textbook'}, quiet=True)",
+    "one = pgrun.train({'experiment': 'textbook'}, quiet=True)",
+    "pgrun.train({'experiment': 'textbook', 'plot': False}, quiet=True)",
+    "runs = pgrun.train({'num_seeds': 12}, sweep={'gamma': [0.97, 0.995]}, quiet=True)",
+    "pgrun.report(runs)",
+    "pgrun.evaluate(runs, episodes=20, against='random')",
+    "policy = pgrun.load(one[0])",
+    "[policy.act([0, 0, 0, 0]) for _ in range(10_000)]",
+]
+_TIMED_CALLS = """
+import sys, time, pgrun
+for call in sys.argv[1:]:
+    began = time.perf_counter()
+    exec(call)
+    print(f"{time.perf_counter() - began:6.2f} s  {call}")
+"""
+
+
+def time_jobs(names: list[str]) -> None:
+    print(f"{'':24}" + "".join(f"{f'{seeds} seed(s): whole, a step':>28}" for seeds in SEEDS))
+    for name in names:
+        line, steps = JOBS[name]
+        time_pgrun(f"{line} updates=1")
+        timings = [time_pgrun(f"{line} steps={steps} num_seeds={seeds}") for seeds in SEEDS]
+        cells = [f"{one.seconds:14.1f} s {1e6 / one.steps_per_second:8.2f} µs" for one in timings]
+        print(f"{name:24}{''.join(cells)}", flush=True)
 
 
 def time_commands() -> None:
-    script = "import pgrun; [pgrun.train(['experiment=textbook', 'plot=false']) for _ in range(2)]"
     with tempfile.TemporaryDirectory() as folder:
-        for line in (
-            "--help", "--cfg job", "output_dir=one", "eval one", "variance one", "export one --output p.pt2",
-            "resume one episodes=2400",
-            "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2 "
-            "num_seeds=16 output_dir=many",
-            "report many", "resume many plot=false", "eval many --episodes 10",
-        ):  # fmt: skip
+        for line in COMMANDS:
             print(f"{timed([PGRUN, *line.split()], folder)[0]:6.2f} s  pgrun {line}", flush=True)
-        print(f"{timed([sys.executable, '-c', script], folder)[0]:6.2f} s  pgrun.train, twice")
+
+
+def time_calls() -> None:
+    """In one new process, as in a notebook."""
+    with tempfile.TemporaryDirectory() as folder:
+        print(timed([sys.executable, "-c", _TIMED_CALLS, *CALLS], folder)[1], end="")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="the starts of jobs' names, or 'commands'")
-    options = parser.parse_args()
-    for name, line in ALONE.items():
-        if not name.startswith(tuple(options.only or [""])):
-            continue
-        time_pgrun(f"{line} updates=1")
-        ours = time_pgrun(line)
-        print(
-            f"{name:24}{ours.seconds:6.2f} s {1e6 / ours.steps_per_second:8.2f} µs a step",
-            flush=True,
-        )
-    if "commands" in (options.only or ["commands"]):
+    parser.add_argument("only", nargs="*", help="the starts of jobs' names, commands, or python")
+    starts = tuple(parser.parse_args().only or [""])
+    if names := [name for name in JOBS if name.startswith(starts)]:
+        time_jobs(names)
+    if "commands".startswith(starts):
         time_commands()
+    if "python".startswith(starts):
+        time_calls()
 
 
 if __name__ == "__main__":
