@@ -1,4 +1,4 @@
-# Every setting, at its plainest. A recipe in experiment/ changes some; what you type beats both.
+# Every setting's default. A recipe in experiment/ overrides some, and the command line overrides both.
 # docs/settings.md explains each.
 defaults:
   - hydra/pgrun
@@ -13,11 +13,11 @@ env:
   id: null
   kwargs: {}
   wrappers: []
-  max_episode_steps: null  # the registered limit, if any
-  solved_at: null  # the registered threshold, if any
+  max_episode_steps: null  # null uses the limit that the environment registers, if any
+  solved_at: null  # null uses the reward threshold that the environment registers, if any
   compiled: true
   action_mask: false
-  stateless: null  # true only for environments that pgrun knows
+  stateless: null  # true if episodes share no state; null assumes so only where pgrun knows it
   log_info: []
 
 net:
@@ -27,7 +27,7 @@ init:
   std: 1.0
   output_scale: 1.0
   bias: null
-  from: null  # a run whose policy this one starts from
+  from: null  # the directory of a run whose policy this run starts from
   checkpoint: last
 
 gamma: 0.99
@@ -58,7 +58,8 @@ clipped:
   max_kl: null
 episodes_per_update: null
 steps_per_update: null
-# A recipe's `batch` and `budget` apply only if none of their keys is set at the top level.
+# Recipes put their batch size under `batch` and their training length under `budget`. Each section
+# is ignored if one of its keys, such as `episodes`, is set at the top level.
 batch:
   episodes_per_update: 8
 shared_start: false
@@ -83,7 +84,7 @@ eval_every: null
 eval_episodes: 10
 
 device: auto
-cores: null  # all that the process may use
+cores: null  # null uses every core available to the process
 checkpoint_seconds: 30
 plot: true
 output_dir: null

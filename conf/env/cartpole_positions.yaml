@@ -1,2 +1,2 @@
-# CartPole without its velocities, which a policy must work out from what it remembers.
+# CartPole without its velocities, so the policy needs a memory to infer them.
 id: pgrun/CartPolePositions-v0

@@ -1,5 +1,5 @@
 # @package _global_
-# Clipped passes over each batch (PPO) for any environment. Nothing here depends on its scale.
+# PPO's clipped update, for any environment. No setting depends on the scale of rewards or observations.
 defaults:
   - natural
   - _self_

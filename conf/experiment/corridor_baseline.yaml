@@ -1,5 +1,5 @@
 # @package _global_
-# Sutton and Barto's figure 13.2. The corridor's observation is always 0, so this critic is one number.
+# Sutton and Barto's figure 13.2. The corridor's observation is always 0, so the critic is a single scalar.
 defaults:
   - corridor
   - _self_

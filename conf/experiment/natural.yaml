@@ -1,5 +1,5 @@
 # @package _global_
-# Natural-gradient steps (TRPO) for any environment. Nothing here depends on its scale.
+# TRPO's update, for any environment. No setting depends on the scale of rewards or observations.
 defaults:
   - tuned/gym
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# REINFORCE with no baseline and no extras, for any environment: neutral ground for comparisons.
+# REINFORCE with no baseline and no extras, for any environment. Use it to compare settings.
 defaults:
   - /net: medium
   - /baseline: none

@@ -1,5 +1,5 @@
 # @package _global_
-# The classic teaching recipe, with nothing added.
+# REINFORCE on CartPole as it is usually taught: no baseline, and one episode for each update.
 defaults:
   - /net: small
   - /baseline: none

@@ -11,5 +11,5 @@ hydra:
   sweep:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}
     subdir: .
-  # Each run's config.yaml says more than .hydra/ would, and Hydra rewrites .hydra/ unasked.
+  # Each run's config.yaml already holds its settings, and Hydra would overwrite an existing .hydra/.
   output_subdir: null

@@ -1,5 +1,5 @@
-# conv for images, and otherwise medium. Typing hidden or activation also gives a dense network.
+# conv for images, and otherwise medium. Setting hidden or activation also gives a dense network.
 name: auto
 hidden: null
 activation: null
-channel_axis: null  # or first or last, where an image's shape leaves doubt
+channel_axis: null  # set to first or last if an image's shape is ambiguous

@@ -1,3 +1,3 @@
 name: gru
-hidden: [64]  # the last is the memory; any others are dense layers before it
+hidden: [64]  # the last size is the GRU's hidden state; earlier ones are dense layers before it
 activation: tanh

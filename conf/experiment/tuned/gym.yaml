@@ -1,5 +1,5 @@
 # @package _global_
-# For an environment that pgrun knows nothing about. Nothing here depends on the scale of its
+# The general recipe, for an environment without a tuned one. No setting depends on the scale of
 # rewards or observations.
 defaults:
   - /net: auto
@@ -18,4 +18,4 @@ batch:
   episodes_per_update: 8
 budget:
   steps: 500000
-  updates: 2000  # whichever comes first: this one, when episodes are short
+  updates: 2000  # ends the run before `steps` does if episodes are short
