@@ -214,7 +214,7 @@ def test_the_same_holds_in_another_process():
         "-m hydra.mode=RUN": "contradicts",
         "+hydra.sweeper.params.lr=1": "Add -m",
         "-m +hydra.launcher.n_jobs=2": "n_jobs",
-        "-m hydra.sweeper.max_batch_size=0": "from 1",
+        "-m hydra.sweeper.max_batch_size=0": "1 or more",
         "-m lr=1,2 output_dir=${lr}": "one directory",
         "-m seed=0,1 +hydra.job.env_set.CUDA_VISIBLE_DEVICES=${seed}": "device=",
         "-m seed=0,1 num_seeds=2 +hydra.job.env_set.X=${seed}": "twice",

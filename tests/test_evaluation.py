@@ -73,12 +73,12 @@ def test_a_wrappers_state_follows_it_to_another_task(train, capsys):
     line = f"{LINE} env.log_info=[steps] env.wrappers=[test_evaluation.Tally]"
     (run,) = train(line)  # four steps
     for wrappers, steps in (([OtherTally, gym.Wrapper, Tally], 6), ([OtherTally], 2)):
-        assert "not there now" not in capsys.readouterr().err
+        assert "stateful wrapper" not in capsys.readouterr().err
         assert (
             pgrun.evaluate(run, {"env": {"wrappers": wrappers}}, episodes=1)[0]["info"]["steps"]
             == steps
         )
-    assert "not there now" in capsys.readouterr().err
+    assert "stateful wrapper" in capsys.readouterr().err
     assert train(f"{line} init.from={run.directory}")[0].episode_log["info/steps"].tolist() == [
         6,
         8,

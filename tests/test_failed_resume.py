@@ -44,7 +44,7 @@ def test_it_is_put_back_to_the_byte(train, command, monkeypatch, fault):
         else:
             fail_after(patch, 0)
         status, _, errors = command(RESUME)
-    assert status == 1 and "back as it had finished" in errors
+    assert status == 1 and "restored to its earlier, finished state" in errors
     assert ("does not fit" if fault == "other spaces" else "broken") in errors
     assert contents("run") == before and set(os.listdir("run")) == names
     assert command(RESUME)[0] == 0 and not list(Path("run").glob(".pgrun-finished*"))

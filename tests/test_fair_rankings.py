@@ -80,7 +80,7 @@ def test_a_short_trial_is_listed_apart(lr):
     rows, text = closing_table()
     assert [{key: row[key] for key in before[0]} for row in rows[:2]] == before
     assert column(rows, "rank") == [1, 2, None] and column(rows, "budget") == [200, 200, 5]
-    assert "Best: lr=0.1." in text and "listed apart" in text
+    assert "Best: lr=0.1." in text and "listed separately" in text
 
 
 def test_a_short_trial_upsets_no_option(command):

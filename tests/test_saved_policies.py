@@ -88,7 +88,7 @@ def test_eval_of_a_read_only_run_prints_its_result(train, command, monkeypatch):
     train("episodes=8 output_dir=run")
     monkeypatch.setattr("os.replace", refuse)  # root may write anywhere
     status, output, errors = command("eval run --episodes 2")
-    assert status == 0 and "mean return" in output and "only printed" in errors
+    assert status == 0 and "mean return" in output and "printed but not saved" in errors
 
 
 @pytest.mark.parametrize("suffix", ["gif", "mp4"])

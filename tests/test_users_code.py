@@ -149,7 +149,7 @@ class KeepsHidden(nn.Module):
 @pytest.mark.parametrize("compiled", ["true", "false"])
 def test_a_network_with_a_memory_is_refused(train, compiled):
     (run,) = train(f"net._target_=test_users_code.KeepsHidden env.compiled={compiled} cores=1")
-    assert (run.status, run.episodes) == ("failed", 0) and "when it acted" in run.error
+    assert (run.status, run.episodes) == ("failed", 0) and "different outputs" in run.error
 
 
 def test_edited_code_is_another_experiment(command):

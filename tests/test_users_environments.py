@@ -103,7 +103,7 @@ def test_state_dict_is_checkpointed_as_of_the_last_whole_batch(train, command):
     Path("fail").touch()
     assert train(f"{line} output_dir=run")[0].episodes == 16
     status, _, errors = command("resume run --trust")
-    assert status == 0 and "afresh" not in errors
+    assert status == 0 and "created anew" not in errors
     assert_same_run("run", train(line)[0].directory)
     command("eval run --trust --episodes 1")
     assert evaluated("run") == [1 + 97 + 98 + 99], "a new environment under the trained wrapper"
@@ -113,9 +113,9 @@ def test_state_that_is_not_saved_is_named(train, command):
     (run,) = train(f"{E}SavedRows +env.kwargs.unsavable=true")
     assert run.episodes == 0 and "state_dict holds a builtin_function" in run.error
     train(f"{E}Rows episodes=8 output_dir=run")
-    assert "Rows starts afresh" in command("resume run episodes=16 --trust")[2]
+    assert "Rows is created anew" in command("resume run episodes=16 --trust")[2]
     train(f"{E}Rows episodes=8 env.wrappers=[everyday.Bonus] output_dir=wrapped")
-    assert command("resume wrapped episodes=16 --trust")[2].startswith("Rows starts afresh")
+    assert command("resume wrapped episodes=16 --trust")[2].startswith("Rows is created anew")
 
 
 def test_seeds_do_not_share_a_modules_state(train):

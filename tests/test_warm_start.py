@@ -60,7 +60,7 @@ def test_it_resumes_without_its_source(train, command):
 def test_a_critic_of_another_shape_starts_afresh(train, capsys):
     train(f"{SOURCE} output_dir=old")
     (run,) = train(f"{STILL} init.from=old critic.bootstrap=true")
-    assert run.status == "finished" and "critic starts afresh" in capsys.readouterr().err
+    assert run.status == "finished" and "critic is initialised anew" in capsys.readouterr().err
 
 
 def test_a_saved_run_cannot_make_it_import_code(train, refusal):
@@ -82,7 +82,7 @@ def test_a_saved_run_cannot_make_it_import_code(train, refusal):
         ("normalize_observations=false", "has normalize_observations=true"),
         ("init.checkpoint=7", "There is no checkpoint 7"),
         ("init.from=absent", "holds no pgrun run"),
-        ("init.from=null init.checkpoint=best", "which is not set"),
+        ("init.from=null init.checkpoint=best", "Add init.from=DIR"),
     ],
 )
 def test_what_does_not_fit_gets_one_line(train, refusal, more, expected):

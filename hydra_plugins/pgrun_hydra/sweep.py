@@ -29,7 +29,9 @@ class PopulationSweeper(basic_sweeper.BasicSweeper):
         (jobs,) = self.split_arguments(parser.parse_overrides(in_config + arguments), None)
         size = len(jobs) if self.max_batch_size in (None, -1) else self.max_batch_size
         if not isinstance(size, int) or size < 1:
-            raise UsageError("hydra.sweeper.max_batch_size must be a whole number from 1, or null.")
+            raise UsageError(
+                "hydra.sweeper.max_batch_size must be a whole number, 1 or more, or null."
+            )
         self._task.prepare(jobs, 0, trains_here=isinstance(self.launcher, PopulationLauncher))
         results: list[JobReturn] = []
         for first in range(0, len(jobs), size):

@@ -64,7 +64,9 @@ def show_noise(saved: Saved, results: Sequence[Noise], batches: int, batch_size:
             ]
         )
     print(f"{title}\n{table(lines, 2)}")
-    print("In brackets: 95% intervals. Agreement is the cosine with the unbiased mean gradient.")
+    print(
+        "In brackets: 95% intervals. Agreement is the cosine similarity with the unbiased mean gradient."
+    )
     if max(r.signal_to_noise[1] for r in results) == 0:
         print(
             "No gradient stands out from the noise here. Try an earlier --checkpoint, or more --batches."

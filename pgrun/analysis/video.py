@@ -44,7 +44,7 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         nonlocal writer
         if not isinstance(frame := game.render(), np.ndarray):
             raise UsageError(
-                f"{settings.env.id} draws no pictures: it has no rgb_array render mode."
+                f"{settings.env.id} cannot record a video: it has no rgb_array render mode."
             )
         if writer is None:
             rate = game.metadata.get("render_fps") or 30

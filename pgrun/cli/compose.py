@@ -197,7 +197,9 @@ def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:
     for section, kinds in (("budget", BUDGETS), ("batch", BATCH_SIZES)):
         recipes = tree.pop(section, None) or {}
         if not isinstance(recipes, dict):
-            raise UsageError(f"{section} is a recipe's section. Set {' or '.join(kinds)} instead.")
+            raise UsageError(
+                f"{section} is a section of recipe files, not a setting. Set {' or '.join(kinds)} instead."
+            )
         for key in recipes.keys() - kinds:
             raise UsageError(
                 f"{section} holds only {' or '.join(kinds)}. Move {key} to the top level."

@@ -85,7 +85,7 @@ class Destination(contextlib.ExitStack):
         if study.is_resuming.get():
             return UsageError(
                 f"The study's command no longer gives the trials in {path}. Undo any change to "
-                f"their settings, or delete {study.RECORD} there to finish only the open trials."
+                f"their settings, or delete {study.RECORD} there to finish only the started trials."
             )
         return UsageError(
             f"{path} already holds a run, or files that a run would replace. "

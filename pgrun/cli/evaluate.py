@@ -34,5 +34,7 @@ def _tasks(arguments: Sequence[str]) -> list[dict[str, Any]]:
             choices[override.key_or_group] = [single.value() for single in singles]
     combinations = list(itertools.islice(itertools.product(*choices.values()), _MOST_TASKS + 1))
     if not 0 < len(combinations) <= _MOST_TASKS:
-        raise UsageError(f"The listed values must make from 1 to {_MOST_TASKS} tasks.")
+        raise UsageError(
+            f"eval takes from 1 to {_MOST_TASKS} combinations of environment settings."
+        )
     return [dict(zip(choices, values, strict=True)) for values in combinations]

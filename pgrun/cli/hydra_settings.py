@@ -92,7 +92,8 @@ def refuse_swept(given_to_job: dict[str, Any], given_to_sweep: dict[str, Any]) -
         is_shared = not _within([key], ("job", "mode", "sweep.dir"))
         if is_shared and given_to_sweep.get(key) != value:
             raise UsageError(
-                f"A swept file sets hydra.{key}, which holds for the whole sweep. Type it instead."
+                f"A swept file sets hydra.{key}, which applies to the whole sweep. "
+                "Set it on the command line instead."
             )
 
 

@@ -15,7 +15,7 @@ def inherit(settings: Settings, arguments: Sequence[str]) -> Settings:
     if settings.init.origin is None:
         if settings.init.checkpoint != "last":
             raise UsageError(
-                "init.checkpoint chooses among the policies of init.from, which is not set."
+                "init.checkpoint needs a saved run. Add init.from=DIR, or remove init.checkpoint."
             )
         return settings
     from pgrun.store.origin import open_origin  # which --cfg job need not wait for

@@ -108,10 +108,10 @@ def resume_with_launcher(root: Path, runs: Sequence[Run], arguments: Sequence[st
         config = composer.compose(arguments, RunMode.MULTIRUN)
         for key in composer.hydra_settings:
             if key.startswith(("run.", "sweep.", "sweeper")):
-                raise UsageError(f"hydra.{key} has no effect on resuming, which works in place.")
+                raise UsageError(f"hydra.{key} has no effect on resume. Remove it.")
         if plugin_name(config.hydra.launcher) == "PopulationLauncher":
             raise UsageError(
-                "Hydra's settings need another launcher, as in hydra/launcher=submitit_slurm."
+                "hydra.* settings on resume need another launcher, as in hydra/launcher=submitit_slurm."
             )
         task = ResumeTask(LaunchedJobs(root, cores_per_job(config.hydra.launcher)), jobs)
         context = prepare_launch(composer, config, arguments, root)

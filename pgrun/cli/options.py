@@ -21,11 +21,11 @@ Examples
 Commands (each has its own --help)
 {commands}
 
-Choices
+Choices (an experiment is a recipe: a named set of settings)
 {choices}
   returns     total, to_go, discounted_to_go
   optimizer   adam, sgd
-  update      batch, per_step, natural (natural.*), clipped (clipped.*)
+  update      batch, per_step, natural (TRPO; natural.*), clipped (PPO; clipped.*)
   device      auto, cpu, cuda, cuda:N
 
 Other settings (docs/settings.md explains them all)
@@ -38,7 +38,7 @@ Other settings (docs/settings.md explains them all)
 Options
   -m, --multirun        sweep over lists, range(...) and glob(...)
   --config-dir DIR      look for your own env/, net/, baseline/ and experiment/ files there first
-  --config-name NAME    start from your own top-level file
+  --config-name NAME    start from your own top-level config file
   --cfg job             print the settings in effect and stop (also: hydra, all)
   --resolve             with --cfg hydra or all, fill in Hydra's own ${{...}} too
   --version
@@ -46,9 +46,9 @@ Options
 
 COMMANDS = {
     "resume": "continue a run or a whole sweep, in place",
-    "eval": "play fresh episodes with a saved policy",
+    "eval": "evaluate a saved policy on new episodes",
     "report": "compare runs: a ranked table, an HTML page and figures",
-    "variance": "compare gradient estimators at a saved policy",
+    "variance": "compare the variance of gradient estimators at a saved policy",
     "export": "save a policy as .pt2 or .onnx, to use without pgrun",
 }
 
@@ -113,16 +113,29 @@ def _add_report_options(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("what is compared").add_argument
     add("--where", metavar="KEY=VALUE", action="append", help="only these runs (repeatable)")
-    add("--x", choices=["episodes", "steps", "updates"], help="the budget to plot and rank by")
-    add("--at", metavar="N", help="rank at this much of it, and end the curves there")
-    add("--window", metavar="N", help="episodes to average (100), or updates if x is in updates")
-    add("--statistic", choices=["iqm", "mean", "median"], help="over the seeds (default: iqm)")
+    add("--x", choices=["episodes", "steps", "updates"], help="the unit to plot and rank in")
+    add("--at", metavar="N", help="rank at N of that unit, and end the curves there")
+    add(
+        "--window",
+        metavar="N",
+        help="average over N episodes (default: 100), or N updates with --x updates",
+    )
+    add(
+        "--statistic",
+        choices=["iqm", "mean", "median"],
+        help="how to aggregate seeds (default: iqm, the interquartile mean)",
+    )
     add("--best-over", metavar="KEY", help="compare settings, each at its best value of KEY")
 
     add = parser.add_argument_group("the figures").add_argument
     add("--metric", action="append", help="any logged metric (repeatable; default: the return)")
     add("--split", metavar="KEY", help="a panel for each value of KEY, on shared axes")
-    add("--line", metavar="NAME=VALUE", action="append", help="a reference level (repeatable)")
+    add(
+        "--line",
+        metavar="NAME=VALUE",
+        action="append",
+        help="a horizontal reference line (repeatable)",
+    )
     add(
         "--label",
         nargs=2,
@@ -130,7 +143,13 @@ def _add_report_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="your own name for a curve or panel (repeatable)",
     )
-    add("--colour", "--color", metavar="KEY", action="append", help="what the colours stand for")
+    add(
+        "--colour",
+        "--color",
+        metavar="KEY",
+        action="append",
+        help="colour the curves by KEY (repeatable)",
+    )
     for text in ("--title", "--xlabel", "--ylabel"):
         add(text, metavar="TEXT")
     add("--ylim", nargs=2, metavar=("LOW", "HIGH"))
@@ -145,7 +164,11 @@ def command_parser(command: str) -> argparse.ArgumentParser:
         return parser
 
     add("directory", metavar="DIR")
-    add("--trust", action="store_true", help="import the Python code that the run names")
+    add(
+        "--trust",
+        action="store_true",
+        help="allow importing the Python code that the run's settings name",
+    )
     if command == "resume":
         add(
             "settings",
@@ -165,18 +188,28 @@ def command_parser(command: str) -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="RULE",
-            help="also play `random`, or your module:function from an observation to an action",
+            help="compare with `random`, or with your module:function that maps an observation to an action",
         )
         add("--episodes", **_count(1, 1_000_000), default=100, help="default: 100")
         add("--video", metavar="FILE", help="also record the first episode, as .gif or .mp4")
     if command == "export":
-        add("--output", metavar="FILE", required=True, help="ending in .pt2 or .onnx")
+        add(
+            "--output",
+            metavar="FILE",
+            required=True,
+            help="the file to write, ending in .pt2 or .onnx",
+        )
     if command == "variance":
         add(
             "--batches",
             **_count(8, 2000),
             default=200,
-            help="gradients for each estimator (default: 200)",
+            help="gradient samples for each estimator (default: 200)",
         )
-        add("--batch-size", **_count(2, 10_000), default=8, help="episodes in each (default: 8)")
+        add(
+            "--batch-size",
+            **_count(2, 10_000),
+            default=8,
+            help="episodes in each batch (default: 8)",
+        )
     return parser

@@ -82,7 +82,7 @@ def _unsavable(key: str, what: str) -> UsageError:
         if key.lstrip("+").startswith("env.kwargs")
         else "Use text, numbers, lists and mappings."
     )
-    return UsageError(f"{key} holds {what}, which a setting cannot. {fix}")
+    return UsageError(f"{key} holds {what}, which cannot be saved as a setting. {fix}")
 
 
 def _spelled(value: Any, key: str) -> str:

@@ -42,7 +42,7 @@ def resume(options: argparse.Namespace) -> list[RunResult]:
         if options.trust:
             return _continue_study(root, [*command, *for_hydra])
         say(
-            "This finishes only the study's open trials. For the rest, add --trust, which runs the "
+            "This finishes only the trials that have started. For the rest, add --trust, which runs the "
             f"command in {shown_path(root / study.RECORD)} and any code that it names."
         )
 
@@ -151,7 +151,9 @@ def _settle(runs: Sequence[Run]) -> dict[Path, str]:
             attempt = backup.restore(run.path)
             kept = f", and the further training is in {shown_path(attempt)}" if attempt else ""
             reason = (summary.error or "It did not train").rstrip(".")
-            undone[run.path] = f"{reason}. The run is back as it had finished{kept}."
+            undone[run.path] = (
+                f"{reason}. The run was restored to its earlier, finished state{kept}."
+            )
     return undone
 
 

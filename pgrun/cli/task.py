@@ -113,7 +113,8 @@ class SweepTask:
         runs = [run for job in checked for run in job.runs]
         if len(groups) > 1 and not len(runs) == len({run.path for run in runs}) <= MAX_RUNS:
             raise UsageError(
-                f"A seed would run twice, or there are over {MAX_RUNS:,} runs. Sweep fewer."
+                f"A seed would run twice, or there are over {MAX_RUNS:,} runs. "
+                "Remove repeated values, or use fewer values or seeds."
             )
         self._destination.accept(runs)
         if not self.runs:

@@ -119,7 +119,9 @@ def _varied_keys(composer: Composer, config: DictConfig, arguments: Sequence[str
     if 0 in sizes:
         raise UsageError("A swept setting has no values. Check its range or glob.")
     if math.prod(sizes) > MAX_RUNS and "Optuna" not in config.hydra.sweeper._target_:
-        raise UsageError(f"That sweep has more than {MAX_RUNS:,} jobs, which is the limit.")
+        raise UsageError(
+            f"That sweep has more than {MAX_RUNS:,} jobs, which is the limit. Sweep fewer values."
+        )
     return list(swept)
 
 

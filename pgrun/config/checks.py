@@ -69,7 +69,9 @@ def check(settings: Settings, env: EnvFacts) -> None:
 
 def _check_combination(settings: Settings, limit: int | None) -> None:
     if not any(getattr(settings, name) for name in BUDGETS):
-        raise UsageError("There is no budget. Set episodes, steps or updates.")
+        raise UsageError(
+            "There is no budget, so training would never end. Set episodes, steps or updates."
+        )
     if sum(getattr(settings, name) is not None for name in BATCH_SIZES) != 1:
         raise UsageError(
             "Set one of episodes_per_update and steps_per_update, and the other to null."
@@ -86,11 +88,11 @@ def _check_combination(settings: Settings, limit: int | None) -> None:
     if group := settings.group_size:
         if not settings.shared_start:
             raise UsageError(
-                "group_size is the episodes that share a start. Set shared_start=true."
+                "group_size is how many episodes share an initial state, so it needs shared_start=true."
             )
         if group < 2 or (settings.episodes_per_update or 1) % group:
             raise UsageError(
-                "A batch holds whole groups. Set group_size to 2 or more, and episodes_per_update to "
+                "Groups must fill the batch. Set group_size to 2 or more, and episodes_per_update to "
                 "a multiple of it."
             )
     if may_be_one and settings.baseline.name in ("mean", "leave_one_out"):
@@ -110,11 +112,11 @@ def _check_combination(settings: Settings, limit: int | None) -> None:
         )
     if settings.update == "per_step" and settings.episodes_per_update != 1:
         raise UsageError(
-            "update=per_step walks through a single episode. "
+            "update=per_step needs batches of exactly one episode. "
             "Set episodes_per_update=1, or use update=batch."
         )
     if settings.has_critic and settings.critic.bootstrap and settings.gamma == 1:
         raise UsageError(
-            "At gamma=1 the future beyond the time limit has no finite value. "
+            "At gamma=1, the bootstrapped return beyond a time limit has no finite value. "
             "Set gamma below 1, or critic.bootstrap=false."
         )

@@ -75,7 +75,9 @@ def _call(target: str, arguments: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # raised inside, not by the call
             raise
-        raise UsageError(f"{target}: {error}. Its arguments go beside its _target_.") from None
+        raise UsageError(
+            f"{target}: {error}. Give its arguments as keys beside its _target_."
+        ) from None
 
 
 class _UsersModules:

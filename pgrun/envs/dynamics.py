@@ -99,7 +99,9 @@ class DynamicsEnv(gym.Env[Any, Any]):
             return int(flat[0])
         observation = flat.astype(space.dtype)
         if space.dtype.kind != "f" and (observation != flat).any():  # a kernel would not cast it
-            raise UsageError(f"observe wrote a number that is no {space.dtype}. Use a float32 Box.")
+            raise UsageError(
+                f"observe wrote a number that {space.dtype} cannot hold. Use a float32 Box."
+            )
         return observation.reshape(space.shape)
 
     def _info(self) -> dict[str, Any]:

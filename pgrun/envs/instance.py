@@ -141,7 +141,7 @@ class Instance:
             )
         except UnsavableError as error:
             raise UsageError(
-                f"The environment's state_dict holds {error}, which a checkpoint cannot. "
+                f"The environment's state_dict holds {error}, which a checkpoint cannot store. "
                 "Use numbers, text, arrays, tensors, lists and dicts."
             ) from None
 
@@ -158,7 +158,7 @@ class Instance:
         ]
         if afresh:
             notify(
-                f"{', '.join(afresh)} starts afresh: if it keeps state between episodes, that is "
+                f"{', '.join(afresh)} is created anew, so any state that it keeps between episodes is "
                 "lost. To have it saved, give it state_dict and load_state_dict."
             )
 
@@ -174,7 +174,7 @@ class Instance:
                 waiting.pop(places[0]).load_state_dict(saved[depth])
             else:
                 notify(
-                    "The policy was trained under a wrapper with a saved state, which is not there now."
+                    "The policy was trained with a stateful wrapper that this environment lacks."
                 )
 
     def close(self) -> None:

@@ -43,7 +43,7 @@ def make_env(settings: EnvSettings, seed: int, **extra: Any) -> Env:
         if own_limit and own_limit < (settings.max_episode_steps or 0):
             raise UsageError(
                 f"{settings.id} ends episodes at {own_limit} steps, before env.max_episode_steps. "
-                "Raise the limit inside it."
+                "Raise the limit in the environment's code, or lower env.max_episode_steps."
             )
         for wrapper in settings.wrappers:
             env = instantiate(wrapper, env)
@@ -89,7 +89,9 @@ def _explaining(settings: EnvSettings) -> Iterator[None]:
             "folder that holds it, or install it."
         ) from None
     except SystemExit as error:
-        raise UsageError(f"{named} called sys.exit({error.code!r}) while it was made.") from None
+        raise UsageError(
+            f"{named} called sys.exit({error.code!r}) while it was being created."
+        ) from None
     except TypeError as error:
         problem = str(error).partition(" was raised from")[0]
         if "multiple values" in problem and "max_episode_steps" in problem:

@@ -27,7 +27,7 @@ def _like(name: str, default: Any, value: Any) -> Any:
     if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
         raise UsageError(f"Rename the parameter {name!r}, which cannot be read as an attribute.")
     if example.dtype.kind not in _DTYPES:
-        raise UsageError(f"The parameter {name} must be a number, a truth value or an array.")
+        raise UsageError(f"The parameter {name} must be a number, a boolean or an array.")
     dtype: np.dtype[Any] = np.dtype(_DTYPES[example.dtype.kind])
     if example.ndim and dtype.kind == "b":  # Numba's records cannot hold an array of those
         dtype = np.dtype(np.int64)

@@ -42,8 +42,8 @@ class UserObject:
         packed = pack(captured(self.instance, self._name, unsavable))
         if unsavable:
             notify(
-                f"A checkpoint cannot hold {', '.join(unsavable[:5])}, which a resume would start "
-                f"afresh. To choose what is saved, give {self._name} state_dict and load_state_dict."
+                f"A checkpoint cannot hold {', '.join(unsavable[:5])}, which a resume would "
+                f"reset. To choose what is saved, give {self._name} state_dict and load_state_dict."
             )
         return {"batches": np.array([self._batches]), "state": packed[None]}
 

@@ -110,7 +110,7 @@ class Policy:
         acted = batch.outputs[:_CHECKED_STEPS]
         if (gap := abs(scored - acted).max()) > self._tolerance * (1 + abs(acted).max()):
             raise UsageError(
-                f"{self._users_class} gave other outputs for learning than when it acted, by {gap:.2g}. "
+                f"{self._users_class} gave different outputs in the update and the rollout, by {gap:.2g}. "
                 "Each output must depend only on its own observation: no noise, no batch statistics, "
                 "and no memory but what a memory_size declares."
             )

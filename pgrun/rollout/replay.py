@@ -52,7 +52,9 @@ def check_replay(player: GymPlayer, settings: Settings, policy: State) -> None:
         for name in ("observations", "rewards"):
             second, first = getattr(both, name)[both.lengths[0] :], getattr(alone, name)
             if second.tobytes() != first[: who.env.max_episode_steps].tobytes():
-                return f"{', while another instance was in use,' * (width > 1)} had other {name}"
+                return (
+                    f"{', while another instance was in use,' * (width > 1)} had different {name}"
+                )
         return None
 
     problem = difference(player, 1)

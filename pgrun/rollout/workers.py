@@ -107,7 +107,9 @@ def _reply(child: Child) -> Played | None:
     try:
         reply = child.receive()
     except EOFError:
-        raise UsageError("A process that was stepping the environment died.") from None
+        raise UsageError(
+            "A process that was stepping the environment died. To debug it, add cores=1."
+        ) from None
     if isinstance(reply, Exception):
         raise reply
     return reply and reply._replace(batch=on_own_pages(reply.batch))

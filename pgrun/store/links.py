@@ -11,7 +11,9 @@ from pgrun.store.files import write_whole
 def refuse_linked_folder(path: Path) -> None:
     """`path` must be built on a resolved directory. It need not exist yet."""
     if Path(os.path.realpath(path)) != path:  # which also follows Windows' junctions
-        raise UsageError(f"{path} goes through a link, and pgrun writes through none. Remove it.")
+        raise UsageError(
+            f"{path} contains a link, which pgrun will not write through. Remove the link."
+        )
 
 
 def plain_file(path: Path) -> os.stat_result | None:
@@ -22,7 +24,7 @@ def plain_file(path: Path) -> os.stat_result | None:
         return None
     if not stat.S_ISREG(facts.st_mode):
         raise UsageError(
-            f"{path} is a link or a special file, and pgrun writes through none. "
+            f"{path} is a link or a special file, which pgrun will not write to. "
             "Replace it with a copy."
         )
     return facts

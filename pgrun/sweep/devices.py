@@ -25,7 +25,7 @@ def choose_devices(settings: Settings, env: EnvFacts) -> list[str]:
         return chosen
     if working and settings.device not in problems:
         raise UsageError(
-            f"device={settings.device}, but the GPUs that work are {', '.join(working)}."
+            f"device={settings.device}, but the GPUs that work are {', '.join(working)}. Choose one of them."
         )
     problem = problems.get(settings.device) or next(iter(problems.values()))
     raise UsageError(f"device={settings.device}, but {problem}. Use device=cpu.")

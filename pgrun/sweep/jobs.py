@@ -57,7 +57,9 @@ def job_name(varied: Sequence[tuple[str, str]]) -> str:
 def runs_of(jobs: Sequence[Job], root: Path, envs: EnvCatalogue, alone: bool) -> list[Run]:
     """`alone` puts a single run in `root` itself."""
     if (count := sum(job.settings.num_seeds for job in jobs)) > schema.MAX_RUNS:
-        raise UsageError(f"That is {count:,} runs, and the limit is {schema.MAX_RUNS:,}.")
+        raise UsageError(
+            f"That is {count:,} runs, and the limit is {schema.MAX_RUNS:,}. Use fewer values or seeds."
+        )
     runs: dict[Path, Run] = {}
     for job in jobs:
         settings = _completed(job.settings, envs(job.settings))

@@ -101,8 +101,8 @@ def banner(runs: Sequence[Run], envs: EnvCatalogue) -> str:
     cores = usable_cores(runs[0].settings.cores, fresh_process=True).count
     if len(runs) == 1 < cores and shares_episodes and is_undeclared:
         lines.append(
-            f"Cores        1 of {cores}. If an episode depends only on its seed and actions, "
-            "env.stateless=true uses them all."
+            f"Cores        Using 1 of {cores}. If an episode depends only on its seed and actions, "
+            "env.stateless=true uses all."
         )
     return "\n".join(lines)
 

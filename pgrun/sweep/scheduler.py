@@ -48,7 +48,7 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
             # No other process could make a notebook's own environment.
             can_resume = not is_local(runs[0].settings.env.id)
             if scheduler.fatal_error:
-                advice = f" Once that is put right: {resume_command(root)}" * can_resume
+                advice = f" Once that is fixed, run: {resume_command(root)}" * can_resume
                 raise UsageError(scheduler.fatal_error + advice)
             if not stop.flag.value:
                 return

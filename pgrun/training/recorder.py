@@ -114,7 +114,9 @@ class Recorder:
             except FileInUseError as error:
                 if str(error) not in self._told:
                     self._told.add(str(error))
-                    notify(f"{error} Until then its run trains on, but cannot be saved or end.")
+                    notify(
+                        f"{error} Until then, the run keeps training but cannot be saved or finish."
+                    )
                 if summary.status != "running":
                     self._unwritten.append((row, checkpoint, summary))
                 continue

@@ -29,7 +29,9 @@ def warm_start(population: Population, origins: Mapping[int, Origin]) -> None:
             if _critic_shape(settings) == _critic_shape(saved.settings):
                 tensors |= {k: v for k, v in saved.tensors.items() if k.startswith(_CRITIC)}
             else:
-                notify("The critic starts afresh, since the saved one has other layers or inputs.")
+                notify(
+                    "The critic is initialised anew: the saved one has different layers or inputs."
+                )
         # A run whose wrappers keep state trains alone.
         if isinstance(population.rollout, GymRollout):
             population.rollout.wrappers_state = saved.tensors.get("environment/state")

@@ -51,7 +51,7 @@ def evaluate(
         kind = "greedy" if greedy else "sampled"
         print(
             "\n" * bool(index)
-            + f"{episodes} {kind} episodes of checkpoint {options.checkpoint}{typed}"
+            + f"{episodes} episodes with {kind} actions, from checkpoint {options.checkpoint}{typed}"
         )
         print(describe(root, results, failed))
         failures = max(failures, len(failed))

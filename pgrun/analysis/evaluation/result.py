@@ -59,7 +59,7 @@ class Evaluation:
         try:
             write_result(self.directory / result_name(self.changed), json_bytes(self.as_json()))
         except StorageError as error:  # as in someone else's directory
-            print(f"{error} The result is only printed.", file=sys.stderr)
+            print(f"{error} The result is printed but not saved.", file=sys.stderr)
 
 
 @dataclasses.dataclass

@@ -113,7 +113,7 @@ class _RulePlayer:
             allowed is not None
             and not allowed[first_logits + (flat - bounds["low"])[:choices].astype(int)].all()
         ):
-            problem = "the mask forbids there"
+            problem = "the mask forbids in that state"
         else:
             return self._adapter.unflatten(within)
         raise UsageError(" ".join(f"{self._rule.name} chose {action!r}, which {problem}.".split()))

@@ -35,7 +35,8 @@ def describe(root: Path, results: Sequence[Evaluation], failed: Sequence[Path]) 
             for folder, own in settings.items()
         ]
         parts.append(
-            f"By setting. With several seeds, the spread is that of their means.\n{_table(rows, 1)}"
+            f"By setting. With several seeds, std and the interval are over the seeds' mean returns.\n"
+            f"{_table(rows, 1)}"
         )
     if results and results[0].rules:
         rows = [
@@ -43,7 +44,7 @@ def describe(root: Path, results: Sequence[Evaluation], failed: Sequence[Path]) 
             for folder, own in settings.items()
             for name in results[0].rules
         ]
-        heading = "On the same episodes. The lead is the policy's return minus the other's."
+        heading = "Compared on the same episodes. The lead is the policy's return minus the rule's."
         parts.append(f"{heading}\n{_table(rows, 1 + (len(settings) > 1))}")
     return "\n\n".join(parts)
 

@@ -204,4 +204,6 @@ def _take_back_extended(cohort: Cohort, cohorts: Sequence[Cohort]) -> None:
                 place.seeds.setdefault(seed, history)
     cohort.experiments = list(own.values())
     if taken := len(cohort.histories) - count:
-        cohort.notes.append(f"Runs with a larger budget that are scored here too: {taken}.")
+        cohort.notes.append(
+            f"Runs that trained for longer, but are also scored at this budget: {taken}."
+        )

@@ -129,7 +129,7 @@ class Comparison:
             best.setdefault(repr([v for k, v in group.values.items() if k != key]), group)
         self.groups = list(best.values())
         self.notes.append(
-            f"Each row is at its best {key}. The same seeds chose and scored it, which flatters it."
+            f"Each row is at its best {key}. The same seeds chose and scored it, so scores are optimistic."
         )
 
     def _add_notes(self, differing: Sequence[str]) -> None:
@@ -177,7 +177,7 @@ class Comparison:
 
     @property
     def heading(self) -> str:
-        how = "ranked by" if self.is_ranked else "listed apart and not ranked:"
+        how = "ranked by" if self.is_ranked else "listed separately, without a ranking, by"
         return f"{self.title}, {how} {self.measure} at {self.scored_at}"
 
     def left_out(self) -> list[str]:
@@ -207,9 +207,9 @@ class Comparison:
             return None
         best, second = ranked[:2]
         is_partial = any(len(group.scored) < len(group.histories) for group in self.all_groups)
-        among = " of what could be scored" * is_partial
+        among = " among the scored runs" * is_partial
         if min(len(best.scores), len(second.scores)) < FEWEST_FOR_INTERVAL:
-            return f"Highest{among}: {self.label(best)}, on too few seeds to say that it is better."
+            return f"Highest{among}: {self.label(best)}. There are too few seeds to say that it is better."
         draws = [
             statistics.bootstrap(group.scores, STATISTICS[self.statistic], seed=n)
             for n, group in enumerate(ranked[:2])
@@ -270,7 +270,7 @@ def _refuse_if_unreached(comparisons: Sequence[Comparison], at: int, unit: str |
 def _keep_best(rankings: Sequence[Comparison], key: str) -> None:
     varied = {key for ranking in rankings for key in ranking.varied}
     if key not in varied:
-        hint = suggest(key, varied) if varied else "No setting does."
+        hint = suggest(key, varied) if varied else "No setting varies, so remove this option."
         raise UsageError(f"--best-over {key}: it does not vary within one task and budget. {hint}")
     for ranking in rankings:
         if key in ranking.varied:

@@ -153,8 +153,8 @@ _CHECKS: dict[str, Any] = {
 }
 _EXAMPLES = {
     "x": "episodes, steps or updates",
-    "at": "a whole number from 1",
-    "window": "a whole number from 1",
+    "at": "a whole number, 1 or more",
+    "window": "a whole number, 1 or more",
     "statistic": "iqm, mean or median",
     "where": "a setting and its value, such as gamma=0.99",
     "line": 'a name and a number, such as "Rule of thumb=426"',

@@ -101,13 +101,13 @@ def _paragraph(text: str, pause: str) -> str:
 def terminal_text(comparison: Comparison) -> str:
     named = comparison.left_out()
     if (more := len(named) - _MOST_NAMED_RUNS) > 0:
-        named[_MOST_NAMED_RUNS:] = [f"... and {more} more, which pgrun report's page names."]
+        named[_MOST_NAMED_RUNS:] = [f"... and {more} more, listed in pgrun report's report.html."]
     if not comparison.has_episodes:
         nothing = f"{comparison.title}: no run has logged an episode, so there is nothing to rank."
         return "\n".join(["", wrapped(nothing), *named, ""])
     groups, metrics = comparison.groups, comparison.info_metrics
     shown = table_of(comparison, groups[:_MOST_TERMINAL_ROWS], metrics[:_MOST_TERMINAL_METRICS])
-    pause = ", ranked by" if comparison.is_ranked else ", listed apart"
+    pause = ", ranked by" if comparison.is_ranked else ", listed separately"
     lines = ["", _paragraph(comparison.heading, pause), _fitted(*shown)]
     if (hidden := len(groups) - _MOST_TERMINAL_ROWS) > 0:
         lines.append(f"... and {hidden} more in results.csv")
