@@ -8,18 +8,23 @@ from helpers import assert_same_run
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from pgrun.cli import study
 from pgrun.cli.compose import Composer, own_hydra_state
 from pgrun.cli.launchers import prepare_launch
 
 BEST = "optimization_results.yaml"
+STUDY = (
+    "-m experiment=textbook episodes=4 cores=1 plot=false output_dir=s "
+    "hydra.sweeper.n_trials=3 hydra.sweeper.n_jobs=2"
+)
+TPE = "+tune=lr_gamma hydra.sweeper.sampler.n_startup_trials=2 hydra.sweeper.sampler.seed=null"
+GRID = "hydra/sweeper=optuna hydra/sweeper/sampler=grid lr=0.01,0.02,0.03 gamma=0.8,0.9,0.99"
+STORAGE = "hydra.sweeper.storage=sqlite:///study.db"
 
 
-def test_a_study_continues_when_requeued_or_resumed(command, monkeypatch):
-    line = (
-        "-m +tune=lr_gamma experiment=textbook episodes=4 cores=1 plot=false output_dir=s "
-        "hydra.sweeper.n_trials=3 hydra.sweeper.n_jobs=2 hydra.sweeper.sampler.n_startup_trials=2 "
-        "hydra.sweeper.sampler.seed=null"
-    )
+@pytest.mark.parametrize("sampler", [TPE, f"{GRID} {STORAGE}"], ids=["tpe", "stored grid"])
+def test_a_study_continues_when_requeued_or_resumed(command, monkeypatch, sampler):
+    line = f"{STUDY} {sampler}"
     assert command(line)[0] == 0
     for name in ("trial_002", BEST):
         shutil.move(f"s/{name}", name)
@@ -33,6 +38,27 @@ def test_a_study_continues_when_requeued_or_resumed(command, monkeypatch):
         assert_same_run(root / "trial_002/seed_0", "trial_002/seed_0")
         assert (root / BEST).read_text() == Path(BEST).read_text()
         assert len(list(root.glob("trial_000/seed_0/events*"))) == 1  # not trained again
+
+
+def test_a_named_study_in_a_database_is_not_continued(command, refusal, monkeypatch):
+    line = f"{STUDY} {TPE} {STORAGE} hydra.sweeper.study_name=mine"
+    assert command(line)[0] == 0
+    Path("s", BEST).unlink()
+    stored = Path("study.db").read_bytes()
+
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert "Choose another output_dir" in refusal(line)
+    status, output, _ = command("resume s --trust")
+    assert status == 0 and "only the study's open trials" in output
+    assert Path("study.db").read_bytes() == stored
+
+
+def test_the_password_of_a_database_is_not_saved(tmp_path):
+    typed = ["+tune=lr_gamma", "hydra.sweeper.storage=mysql://me:secret@localhost/studies"]
+    with own_hydra_state():
+        config = Composer().compose(typed, RunMode.MULTIRUN)
+        with study.repeatable(config, tmp_path, is_continuing=False):
+            assert "secret" not in (tmp_path / study.RECORD).read_text()
 
 
 @pytest.mark.parametrize(
