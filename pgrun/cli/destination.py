@@ -71,14 +71,13 @@ class Destination(contextlib.ExitStack):
                 self.close()
                 raise self._occupied()
             directory.finish_laying_out(self.root)
-        if self._is_sweep and study.make_repeatable(self._config, self.root) and not self._requeued:
-            study.record(self._config, self.root)
-            self.callback(self._forget_unused_study)
+        if self._is_sweep:
+            try:
+                self.enter_context(study.repeatable(self._config, self.root, self._requeued))
+            except UsageError:
+                self.close()
+                raise
         return self
-
-    def _forget_unused_study(self) -> None:
-        if not directory.holds_work(self.root):
-            (self.root / study.RECORD).unlink(missing_ok=True)
 
     def _occupied(self) -> UsageError:
         path = for_shell(shown_path(self.root))
