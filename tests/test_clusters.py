@@ -61,18 +61,14 @@ def test_the_password_of_a_database_is_not_saved(tmp_path):
             assert "secret" not in (tmp_path / study.RECORD).read_text()
 
 
-@pytest.mark.parametrize(
-    ("address", "variable", "size"),
-    [("auto", "", None), (None, "auto", None), (None, "", 1000), ("local", "auto", 1000)],
-)
-def test_only_a_new_ray_cluster_is_given_a_size(monkeypatch, address, variable, size):
-    monkeypatch.setenv("RAY_ADDRESS", variable)
+@pytest.mark.parametrize("chosen", [{}, {"object_store_memory": 5}])
+def test_ray_is_given_no_size_but_the_users(chosen):
     with own_hydra_state():
         composer = Composer()
         config = composer.compose([], RunMode.MULTIRUN)
-        launcher = {"_target_": "plugin.RayLauncher", "ray": {"init": {"address": address}}}
+        launcher = {"_target_": "plugin.RayLauncher", "ray": {"init": chosen}}
         OmegaConf.update(config, "hydra.launcher", launcher, merge=False, force_add=True)
         prepare_launch(composer, config, [], Path("sweep").absolute())
         init = OmegaConf.create(OmegaConf.to_container(config.hydra.launcher.ray.init))
     init.setdefault("object_store_memory", 1000)  # as the launcher does before ray.init(**init)
-    assert init == {"address": address, "include_dashboard": False, "object_store_memory": size}
+    assert init == {"include_dashboard": False, "object_store_memory": None} | chosen

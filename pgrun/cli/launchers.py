@@ -1,6 +1,5 @@
 """Fit Hydra's other launchers and sweepers to pgrun."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,12 @@ from pgrun.cli.options import typed_keys
 # For each plugin: a key, the plugin's own default, and the value that pgrun puts in its place.
 _DEFAULTS: dict[str, list[tuple[str, Any, Any]]] = {
     "SlurmLauncher": [("launcher.max_num_timeout", 0, 100)],  # requeue at the time limit
-    "RayLauncher": [("launcher.ray.init.include_dashboard", None, False)],
+    "RayLauncher": [
+        ("launcher.ray.init.include_dashboard", None, False),
+        # If the key is missing, the launcher adds a size. Ray refuses one when it joins a cluster,
+        # which it does even without an address, after `ray start` on this machine.
+        ("launcher.ray.init.object_store_memory", None, None),
+    ],
     "OptunaSweeper": [
         ("sweeper.direction", "minimize", "maximize"),
         ("sweeper.max_failure_rate", 0.0, 1.0),  # a trial that diverges must not end the study
@@ -39,21 +43,12 @@ def prepare_launch(
             value = OmegaConf.select(hydra, key)
             if getattr(value, "name", value) == theirs and f"hydra.{key}" not in typed:
                 OmegaConf.update(hydra, key, ours, force_add=True)
-    if plugin_name(hydra.launcher) == "RayLauncher":
-        _allow_existing_cluster(hydra.launcher.ray.init)
     # Launchers compose each job anew from these overrides, so the directory must be among them.
     quoted = QuotedString(literal(root), Quote.single).with_quotes()
     hydra.overrides.hydra.extend([f"hydra.sweep.dir={quoted}", "hydra.mode=MULTIRUN"])
     hydra.sweep.dir, hydra.mode = literal(root), RunMode.MULTIRUN
     hydra.runtime.output_dir = literal(root)
     return HydraContext(config_loader=composer.loader, callbacks=Callbacks(config))
-
-
-def _allow_existing_cluster(init: DictConfig) -> None:
-    """Unless the key is there, the launcher adds a size, which Ray refuses when joining a cluster."""
-    address = init.get("address") or os.environ.get("RAY_ADDRESS") or "local"
-    if address != "local" and "object_store_memory" not in init:
-        OmegaConf.update(init, "object_store_memory", None, force_add=True)
 
 
 def job_return(config: DictConfig, value: Any) -> JobReturn:
