@@ -157,6 +157,8 @@ def test_every_tuned_recipe_is_valid(env):
     settings = settings_for(f"env={env}")
     if settings.env.id.endswith("-v5"):
         pytest.importorskip("mujoco")
+    if env == "lunarlander":
+        pytest.importorskip("Box2D")
     assert len(runs_of([Job("", settings)], Path(), EnvCatalogue(), alone=True)) == 1
 
 
