@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -153,6 +153,15 @@ class Composer:
             return str(missing_extra(f"{group}={choice}", extra[0]))
         own = "" if group.startswith("hydra") else " For a file of your own, add --config-dir."
         return f"There is no {group}={choice}. {suggest(choice, options)}{own}"
+
+
+def config_options(config: DictConfig, spell: Callable[[Path], str] = str) -> list[str]:
+    """The --config-dir and --config-name that `config` was composed with."""
+    name, options = config.hydra.job.config_name, []
+    for source in config.hydra.runtime.config_sources:
+        if source.provider == "user":
+            options += ["--config-dir", spell(Path(source.path))]
+    return options if name == "config" else [*options, "--config-name", name]
 
 
 def literal(path: Path) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from pgrun.cli import study
-from pgrun.cli.compose import resolving
+from pgrun.cli.compose import config_options, resolving
 from pgrun.cli.hydra_internals import unresolved
 from pgrun.errors import UsageError
 from pgrun.store import directory
@@ -22,10 +22,7 @@ _DEFAULT = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
 
 def _arguments_of(config: DictConfig, is_sweep: bool) -> list[str]:
     """Without Hydra's own values, which may be secrets, as in hydra.job.env_set."""
-    hydra, arguments = config.hydra, ["-m"] * is_sweep
-    for source in hydra.runtime.config_sources:
-        arguments += ["--config-dir", shown_path(Path(source.path))] * (source.provider == "user")
-    arguments += ["--config-name", hydra.job.config_name] * (hydra.job.config_name != "config")
+    hydra, arguments = config.hydra, ["-m"] * is_sweep + config_options(config, shown_path)
     choices = [
         a
         for a in unresolved(hydra.overrides, "hydra")

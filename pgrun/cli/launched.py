@@ -61,7 +61,9 @@ def surviving_failures(root: Path) -> Iterator[Callable[[Any], None]]:
         raise
     except HydraException as error:
         raise UsageError(" ".join(str(error).split())) from None
-    except Exception:
+    except Exception as error:
+        if type(error) is ConnectionError:  # Ray's word for a cluster that it cannot find
+            raise UsageError(f"The launcher could not connect. {error}") from None
         if all(read_run(path).is_finished for path in run_paths(root)):
             raise
         traceback.print_exc()

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 from omegaconf import DictConfig
 
+from pgrun.cli.compose import config_options
 from pgrun.cli.hydra_internals import unresolved
 from pgrun.errors import UsageError
 from pgrun.store.directory import holds_work
@@ -37,7 +38,7 @@ def repeatable(config: DictConfig, root: Path, is_continuing: bool) -> Iterator[
     if is_stored and is_continuing:
         raise UsageError(
             "A study with hydra.sweeper.storage and study_name cannot continue in place. Choose "
-            "another output_dir to add trials to it, or finish its open runs: "
+            "another output_dir to add trials to it, or finish its started runs: "
             f"pgrun resume {for_shell(shown_path(root))}"
         )
     # Commands that share a stored study must not all ask for the same trials.
@@ -68,10 +69,7 @@ def _command(config: DictConfig) -> list[str] | None:
     typed = unresolved(hydra.overrides, "hydra")
     if any(re.match(_PRIVATE, argument) for argument in typed):
         return None
-    arguments = ["-m", "--config-name", hydra.job.config_name]
-    for source in hydra.runtime.config_sources:
-        arguments += ["--config-dir", source.path] * (source.provider == "user")
-    arguments += unresolved(hydra.overrides, "task")
+    arguments = ["-m", *config_options(config), *unresolved(hydra.overrides, "task")]
     arguments += [a for a in typed if re.match(r"[+~]*hydra[./]sweeper\b", a)]
     if "seed" in hydra.sweeper.sampler:
         arguments.append(f"hydra.sweeper.sampler.seed={hydra.sweeper.sampler.seed}")
@@ -88,7 +86,7 @@ def unfinished_command(root: Path) -> list[str] | None:
         raise UsageError(f"{root / RECORD} is damaged: {error}. Delete it.") from None
     if command is None:
         say(
-            "This finishes only the study's open trials. For more, run the study's command with "
+            "This finishes only the trials that have started. For more, run the study's command with "
             "another output_dir."
         )
     return command
