@@ -49,7 +49,7 @@ def test_a_named_study_in_a_database_is_not_continued(command, refusal, monkeypa
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "Choose another output_dir" in refusal(line)
     status, output, _ = command("resume s --trust")
-    assert status == 0 and "only the study's open trials" in output
+    assert status == 0 and "only the trials that have started" in output
     assert Path("study.db").read_bytes() == stored
 
 
