@@ -11,7 +11,6 @@ from pgrun.analysis.report.comparison import compare
 from pgrun.analysis.report.curves import History
 from pgrun.analysis.report.options import Options
 from pgrun.store.directory import find_runs
-from pgrun.store.results import write_result
 
 
 def write_sweep(seeds=5, line=""):
@@ -118,9 +117,8 @@ def test_budgets_in_different_units_are_ranked_together_only_on_request(command)
 
 
 def test_a_run_resumed_past_its_sweep_keeps_its_place():
-    Path("runs").mkdir()
-    write_result(Path("runs/results.csv").absolute(), b"")  # as the sweep left it
     write_sweep()
+    Path("runs/sweep/results.csv").touch()  # as the sweep left it
     write_run("runs/sweep/a", "lr=0.1", 4, [0] * 100 + [84] * 100 + [7] * 100)
     rows, _ = closing_table()
     assert column(rows, "seeds") == [5, 5, 1] and column(rows, "iqm") == [82, 32, 7]

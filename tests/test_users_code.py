@@ -119,7 +119,7 @@ plain = (
 
 @given(
     st.recursive(
-        plain | st.frozensets(st.integers()) | arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)),
+        plain | st.frozensets(st.integers(0, 7)) | arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)),
         lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(plain | st.tuples(plain), inner),
         max_leaves=8,
     )

@@ -71,7 +71,7 @@ def test_the_banner_names_the_setting_when_cores_are_idle(command):
 
 def test_a_false_word_is_caught_by_a_replay(train):
     (run,) = train(f"{E}Rows env.stateless=true")
-    assert (run.status, run.episodes) == ("failed", 0) and "other rewards" in run.error
+    assert (run.status, run.episodes) == ("failed", 0) and "different rewards" in run.error
 
 
 @pytest.mark.parametrize(

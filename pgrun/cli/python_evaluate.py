@@ -1,12 +1,13 @@
 """`pgrun.evaluate`: the `eval` command, called with Python's own values."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pgrun.analysis.evaluation.command import options_of, runs_to_evaluate
-from pgrun.analysis.evaluation.result import Evaluator
+from pgrun.analysis.evaluation.command import runs_to_evaluate
+from pgrun.analysis.evaluation.result import Evaluator, Options
+from pgrun.analysis.evaluation.rules import Given
 from pgrun.analysis.evaluation.sharing import evaluate_ahead
 from pgrun.cli.outcome import RunResult
 from pgrun.cli.python import in_python
@@ -15,13 +16,11 @@ from pgrun.errors import UsageError
 from pgrun.store.directory import existing
 from pgrun.system.processes import usable_cores
 
-Rule = str | Callable[[Any], Any]
-
 
 def evaluate_from_python(
     runs: Any,
     changes: Mapping[str, Any],
-    against: Rule | Iterable[Rule],
+    against: Given | Iterable[Given],
     episodes: int,
     greedy: bool,
     checkpoint: str,
@@ -34,7 +33,7 @@ def evaluate_from_python(
             'pgrun.evaluate takes changes as a mapping, such as {"env.kwargs.size": 8}.'
         )
     rules = [against] if isinstance(against, str) or callable(against) else [*against]
-    options = options_of(int(episodes), greedy, checkpoint, rules)
+    options = Options(int(episodes), greedy, checkpoint, rules)
     task = {key.lstrip("+"): plain(value, key) for key, value in dotted(changes)}
     listed, trusted = [], set[Path]()
     for given in [runs] if isinstance(runs, str | os.PathLike) else runs:

@@ -4,10 +4,9 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from pgrun.analysis.evaluation.result import Evaluation, Evaluator, Options
-from pgrun.analysis.evaluation.rules import Rule
+from pgrun.analysis.evaluation.rules import rules_of
 from pgrun.analysis.evaluation.sharing import evaluate_ahead
 from pgrun.analysis.evaluation.tables import describe
 from pgrun.analysis.evaluation.tasks import Changes, on_changed_task
@@ -32,9 +31,11 @@ def evaluate(
     checkpoint: str | None,
     trust: bool,
 ) -> None:
-    root, options = existing(directory), options_of(episodes, greedy, checkpoint or "last", against)
+    root, options = existing(directory), Options(episodes, greedy, checkpoint or "last", against)
+    # A mistake in a rule or a task is refused once, and before any play.
+    rules_of(against)
     runs = runs_to_evaluate(root, trust)
-    for changes in tasks:  # so that a mistake is refused once, and before any play
+    for changes in tasks:
         first = on_changed_task(open_saved(runs[0].path, "last", trust), changes)
         local_factory(first.run.settings.env.id)
     if video:
@@ -57,16 +58,6 @@ def evaluate(
         failures = max(failures, len(failed))
     if failures:
         raise UsageError(f"{failures} of {len(runs)} runs could not be evaluated.")
-
-
-def options_of(
-    episodes: int, greedy: bool, checkpoint: str, against: Sequence[str | Callable[[Any], Any]]
-) -> Options:
-    rules: list[Rule] = []
-    for rule in map(Rule.of, dict.fromkeys(against)):
-        is_taken = any(other.name == rule.name for other in rules)  # as by another lambda
-        rules.append(rule._replace(name=f"{rule.name} {len(rules) + 1}") if is_taken else rule)
-    return Options(episodes, greedy, checkpoint, rules)
 
 
 def runs_to_evaluate(root: Path, trust: bool) -> list[Run]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from pgrun.analysis.evaluation.episodes import Outcomes, Spread, play_policy
-from pgrun.analysis.evaluation.rules import Rule, play_rule
+from pgrun.analysis.evaluation.rules import Given, play_rule, rules_of
 from pgrun.analysis.evaluation.tasks import Changes, differences, on_changed_task, result_name
 from pgrun.analysis.saved import Saved, open_saved
 from pgrun.config.schema import SUCCESS
@@ -27,7 +27,9 @@ class Options(NamedTuple):
     episodes: int
     greedy: bool
     checkpoint: str
-    rules: Sequence[Rule]
+    against: Sequence[
+        Given
+    ]  # still by name, since a spawned process cannot import them at its start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Evaluator:
         # Gymnasium's own environment unless asked, which also checks the dynamics that trained it.
         is_compiled = "env.compiled" in self.changes and settings.env.compiled
         env = self._envs(replace(settings, env=replace(settings.env, compiled=is_compiled)))
-        if env.dynamics and options.rules:
+        if env.dynamics and options.against:
             raise UsageError(
                 "A rule cannot play the same episodes as compiled dynamics. Remove env.compiled=true."
             )
@@ -90,7 +92,8 @@ class Evaluator:
         key = repr((settings.env, settings.seed, saved.environment and saved.run.path))
         if key not in self._played:
             self._played[key] = {
-                r.name: play_rule(r, saved, env, options.episodes) for r in options.rules
+                rule.name: play_rule(rule, saved, env, options.episodes)
+                for rule in rules_of(options.against)
             }
         rules = self._played[key]
         if any(SUCCESS in one.info for one in (policy, *rules.values())) or _logged_success(saved):

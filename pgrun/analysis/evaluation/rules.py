@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +23,15 @@ from pgrun.rollout.base import Request, endless_episode, episode_keys
 from pgrun.system.generators import seed_globals, with_own_generators
 from pgrun.system.numerics import repeatable_numerics
 
+Given = str | Callable[[Any], Any]  # "random", a function, or its name
+
 
 class Rule(NamedTuple):
     name: str
     function: Callable[[Any], Any] | None  # from an observation to an action; None plays at random
 
     @classmethod
-    def of(cls, given: str | Callable[[Any], Any]) -> "Rule":
+    def of(cls, given: Given) -> "Rule":
         if callable(given):
             return cls(getattr(given, "__name__", type(given).__name__), given)
         if given == "random":
@@ -39,6 +41,15 @@ class Rule(NamedTuple):
                 f"Cannot evaluate against {given}. Name random, or a function, as in my_rules:reorder."
             )
         return cls(given, function)
+
+
+def rules_of(given: Sequence[Given]) -> list[Rule]:
+    """With names that differ, even for several lambdas."""
+    rules: list[Rule] = []
+    for rule in map(Rule.of, dict.fromkeys(given)):
+        is_taken = any(other.name == rule.name for other in rules)
+        rules.append(rule._replace(name=f"{rule.name} {len(rules) + 1}") if is_taken else rule)
+    return rules
 
 
 def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcomes:
