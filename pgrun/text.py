@@ -19,7 +19,10 @@ _IS_WINDOWS = os.name == "nt"
 def say(text: str) -> None:
     """A closed terminal or pipe, or a log on a full disk, is no reason to stop training."""
     with contextlib.suppress(OSError):
-        print(text, flush=True)
+        try:
+            print(text, flush=True)
+        except UnicodeEncodeError:  # a script's output, redirected to a file in a Windows code page
+            print(text.encode("ascii", "backslashreplace").decode(), flush=True)
 
 
 def typed_path(text: str | os.PathLike[str]) -> Path:
