@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from pgrun.errors import UsageError
+
+_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 class StorageError(UsageError):
@@ -47,10 +50,19 @@ def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            os.replace(partial, path)
+            _replace(partial, path)
         except OSError:
             partial.unlink(missing_ok=True)
             raise
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while anything reads either file, such as a virus scanner or `pgrun report`."""
+    for seconds in _RETRY_SECONDS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    os.replace(source, target)
 
 
 def json_bytes(value: object) -> bytes:
