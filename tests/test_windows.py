@@ -1,9 +1,15 @@
-"""Windows' shells and its files in use, simulated."""
+"""Windows' shells, code pages, files in use and spawned workers, simulated."""
 
 import builtins
 import errno
+import io
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import DEFAULT, Mock
 
 import pytest
 from helpers import assert_same_run
@@ -11,6 +17,7 @@ from helpers import assert_same_run
 from pgrun import text
 from pgrun.store import files
 from pgrun.store.log_checks import check_logs
+from pgrun.system.processes import Child, Cores
 from pgrun.training import recorder
 
 
@@ -64,3 +71,24 @@ def test_a_log_open_in_excel_loses_nothing(monkeypatch, train, command, name, cl
     status, _, errors = command(f"{line} plot=false output_dir=run")
     assert status == 0 and excel.has_closed and errors.count(f"{name} is open") == 1
     assert_same_run("run/seed_0", plain[0].directory)
+
+
+def test_a_path_outside_the_code_page_is_printed_with_escapes(monkeypatch, train):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), "cp1252"))
+    assert train("episodes=2 output_dir=Łodz")[0].status == "finished"
+    assert rb"Directory    \u0141odz" in output.getvalue()
+
+
+def test_a_file_is_replaced_once_its_reader_lets_go(monkeypatch):
+    refusals = [PermissionError(errno.EACCES, "Access is denied")] * 2
+    monkeypatch.setattr(os, "replace", Mock(wraps=os.replace, side_effect=[*refusals, DEFAULT]))
+    files.write_whole(Path("summary.json"), b"new")
+    assert Path("summary.json").read_bytes() == b"new" and os.listdir() == ["summary.json"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
+def test_ctrl_c_spares_a_spawned_worker_that_is_still_starting():
+    child = Child(Cores(2, "spawn"), Connection.send, "started")
+    os.kill(child.process.pid, signal.SIGINT)
+    assert child.pipe.recv() == "started"
+    child.dismiss()

@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
 from pgrun.config.imports import working_directory_importable
-from pgrun.system.signals import STOP_SIGNALS
+from pgrun.system.signals import leave_stopping_to_parent, stop_signals_held
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,10 @@ class Child:
     def __init__(self, cores: Cores, serve: Callable[..., None], *arguments: Any) -> None:
         self.pipe, theirs = cores.context.Pipe()
         self.process = cores.context.Process(target=_main, args=(serve, theirs, *arguments))
-        self.process.start()
+        if cores.start_method == "spawn" and sys.platform != "win32":
+            resource_tracker.ensure_running()  # left to `start`, that would end the hold early
+        with stop_signals_held():
+            self.process.start()
         theirs.close()
 
     def receive(self) -> Any:
@@ -70,9 +73,7 @@ class Child:
 
 
 def _main(serve: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
-    # A terminal or scheduler signals the whole group. The parent decides when each child stops.
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to an environment's programs
+    leave_stopping_to_parent()
     threading.Thread(target=_follow_parent, daemon=True).start()
     # A spawned process does not inherit the working directory's modules.
     with contextlib.suppress(EOFError, ConnectionError), working_directory_importable():

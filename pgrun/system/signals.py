@@ -1,11 +1,13 @@
 """Turn Ctrl-C, SIGTERM, a closed terminal and Slurm's pre-emption signal into a stop between updates."""
 
+import contextlib
 import ctypes
 import math
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.sharedctypes import RawValue
 from typing import Any, Self, TypeVar
 
@@ -13,6 +15,32 @@ Result = TypeVar("Result")
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR2", "SIGHUP")
 STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+
+@contextlib.contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """A child started in this block inherits the hold, so Ctrl-C cannot kill it while it imports."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "win32":
+            ctypes.windll.kernel32.SetConsoleCtrlHandler(None, True)
+            stack.callback(ctypes.windll.kernel32.SetConsoleCtrlHandler, None, False)
+        else:
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        yield
+
+
+def leave_stopping_to_parent() -> None:
+    """A terminal or scheduler signals the whole group, but the parent decides when a child stops.
+
+    Signals that were ignored or held would stay so for the programs that an environment starts.
+    """
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+    else:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 class StopRequest:
