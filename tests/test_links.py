@@ -1,5 +1,6 @@
 """Nothing is written through a link in a run directory."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -8,7 +9,15 @@ import pytest
 from helpers import assert_same_run
 
 QUICK = "experiment=plain cores=1"
-LINKS = pytest.mark.parametrize("link", [os.symlink, os.link])
+
+
+def symlink(target, path):
+    target = Path(target).absolute()
+    with contextlib.suppress(OSError):
+        os.symlink(target, path, target.is_dir())
+    if os.name == "nt" and not os.path.islink(path):
+        pytest.skip("Windows makes symbolic links only in Developer Mode")
+    assert os.path.islink(path)
 
 
 @pytest.fixture
@@ -19,7 +28,7 @@ def precious():
     assert path.read_text() == "mine"
 
 
-@LINKS
+@pytest.mark.parametrize("link", [symlink, os.link])
 def test_links_under_names_that_pgrun_uses(train, command, precious, link):
     train(f"{QUICK} updates=1 output_dir=all/run")
     Path("all/run/.pgrun.lock").unlink(missing_ok=True)
@@ -43,7 +52,7 @@ def test_a_linked_log_is_refused(train, refusal, precious, name):
     train(f"{QUICK} updates=1 output_dir=run")
     for gone in (name, "checkpoint.safetensors"):  # without which every log is emptied
         Path("run", gone).unlink()
-    Path("run", name).symlink_to(precious)
+    symlink(precious, f"run/{name}")
     assert f"{name} is a link" in refusal("resume run updates=2")
 
 
@@ -60,7 +69,7 @@ def test_a_copy_made_of_hard_links_resumes_alone(train, command):
 def test_a_linked_directory_is_refused(refusal, name, more):
     for folder in ("elsewhere", "sweep"):
         Path(folder).mkdir()
-    Path("sweep", name).symlink_to(Path("elsewhere").absolute())
+    symlink("elsewhere", f"sweep/{name}")
     assert "link" in refusal(f"{more} {QUICK} updates=1 output_dir=sweep")
     assert not os.listdir("elsewhere")
 
@@ -68,5 +77,5 @@ def test_a_linked_directory_is_refused(refusal, name, more):
 def test_a_linked_report_directory_is_refused(train, refusal):
     train(f"{QUICK} updates=1 output_dir=run")
     Path("elsewhere").mkdir()
-    Path("run/report").symlink_to(Path("elsewhere").absolute())
+    symlink("elsewhere", "run/report")
     assert "link" in refusal("report run") and not os.listdir("elsewhere")

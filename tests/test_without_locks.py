@@ -11,6 +11,8 @@ import pytest
 from pgrun.store import markers
 from pgrun.store.directory import holding
 
+pytest.importorskip("fcntl", reason="Windows always has locks")
+
 RUN = "experiment=textbook episodes=2 output_dir=run"
 MARKER = Path("run/.pgrun.lock.owner")
 
