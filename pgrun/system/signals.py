@@ -38,9 +38,23 @@ def leave_stopping_to_parent() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     if sys.platform == "win32":
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # see `_console_handler`; it is not passed on
         ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
     else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+@contextlib.contextmanager
+def _console_handler(is_handled: Callable[[int], bool]) -> Iterator[None]:
+    """Take Windows' Ctrl-C ahead of Python, whose handlers make a wait on a pipe fail with EINTR."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform == "win32":
+            handler = ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)(
+                lambda event: event == signal.CTRL_C_EVENT and is_handled(signal.SIGINT)
+            )
+            ctypes.windll.kernel32.SetConsoleCtrlHandler(handler, True)
+            stack.callback(ctypes.windll.kernel32.SetConsoleCtrlHandler, handler, False)
+        yield
 
 
 class StopRequest:
@@ -54,21 +68,31 @@ class StopRequest:
         self.flag = RawValue(ctypes.c_bool, False)
         self._received: list[int] = []
         self._previous: dict[int, Any] = {}
+        self._console = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._note)
+                    self._previous[number] = signal.signal(number, self._handle)
+        if signal.SIGINT in self._previous:
+            self._console.enter_context(_console_handler(self._note))
         return self
 
-    def _note(self, number: int, _: Any) -> None:
+    def _note(self, number: int) -> bool:
+        """False for a second Ctrl-C."""
         if number == signal.SIGINT and number in self._received:
-            raise KeyboardInterrupt
+            return False
         self._received.append(number)
         self.flag.value = True
+        return True
+
+    def _handle(self, number: int, _: Any) -> None:
+        if not self._note(number):
+            raise KeyboardInterrupt
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
+        self._console.close()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         if error_type is None:
