@@ -1,6 +1,5 @@
 """Environments with the habits of those that people write. None is registered."""
 
-import fcntl
 import multiprocessing
 import os
 import random
@@ -144,6 +143,8 @@ class PaysAtTheEnd(Base):
 
 class Exclusive(Base):
     def __init__(self):
+        import fcntl
+
         super().__init__()
         self.file = open("exclusive.lock", "w")  # noqa: SIM115
         fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 PGRUN = str(Path(sys.executable).with_name("pgrun"))
 NETWORKS = ["net.compiled=true", "net.compiled=false"]
 BASELINES = ["none", "mean", "leave_one_out", "running", "linear", "value"]
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, fork or limits")
 
 
 @functools.cache

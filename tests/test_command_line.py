@@ -206,10 +206,8 @@ def test_a_run_says_what_it_does_and_where_it_went(command):
 
 
 def test_a_terminal_gets_a_progress_bar():
-    import pty
-    import termios
-
-    ours, theirs = pty.openpty()
+    termios = pytest.importorskip("termios")
+    ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
     subprocess.run(
         [PGRUN, "episodes=200", "plot=false"], stderr=theirs, stdout=subprocess.DEVNULL, check=True
@@ -252,7 +250,7 @@ def test_training_from_python_leaves_global_state_alone(train):
             torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
             torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate(),
             gc.isenabled(), gc.get_threshold(), gc.get_freeze_count(), np.geterr(),
-            [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)],
+            [signal.getsignal(number) for number in signal.valid_signals()],
             threading.active_count(), list(os.sys.path), dict(os.environ), os.getcwd(),
         )  # fmt: skip
 

@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
@@ -20,6 +19,7 @@ from helpers import (
     board_scalars,
     csv_rows,
     environment,
+    posix_only,
     shell,
     start,
     summary,
@@ -88,8 +88,8 @@ def test_kill_9_then_resume(train, command, line):
     wait_until(has_checkpoint("killed"))
     time.sleep(chance.uniform(0, 0.1))
     process.kill()
-    assert process.wait() == -signal.SIGKILL
-    wait_until(lambda: not living_members(process.pid), 10)
+    assert process.wait() == (1 if os.name == "nt" else -signal.SIGKILL)
+    wait_until(lambda: os.name == "nt" or not living_members(process.pid), 10)
     assert command("resume killed")[0] == 0
     for run in whole:
         resumed = "killed" / run.directory.relative_to(Path("whole").absolute())
@@ -110,10 +110,10 @@ def test_a_kill_while_the_sweep_is_being_laid_out(train, command, monkeypatch):
     assert [summary(f"sweep/seed_{seed}")["status"] for seed in range(4)] == ["finished"] * 4
 
 
-@pytest.mark.parametrize(
-    ("number", "seeds"), [(signal.SIGINT, 1), (signal.SIGTERM, 3), (signal.SIGUSR2, 1)]
-)
-def test_a_signal_saves_and_a_live_directory_is_refused(refusal, number, seeds):
+@posix_only
+@pytest.mark.parametrize(("name", "seeds"), [("SIGINT", 1), ("SIGTERM", 3), ("SIGUSR2", 1)])
+def test_a_signal_saves_and_a_live_directory_is_refused(refusal, name, seeds):
+    number = signal.Signals[name]
     process = start(
         f"{LONG} num_seeds={seeds} output_dir=all/run",
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -135,6 +135,7 @@ def test_a_signal_saves_and_a_live_directory_is_refused(refusal, number, seeds):
     )
 
 
+@posix_only
 def test_the_previous_handler_runs_after_the_save_and_may_let_training_go_on(train):
     """As submitit's does: it requeues on SIGUSR2, and ignores SIGTERM."""
     code = """
@@ -153,6 +154,7 @@ pgrun.train(["experiment=textbook", "output_dir=run", "plot=false"])
     assert_same_run("run", train("experiment=textbook")[0].directory)
 
 
+@posix_only
 def test_a_job_that_slurm_requeues_continues(train, refusal, monkeypatch):
     line = "experiment=textbook episodes=1500 plot=false output_dir=run"
     process = start(f"{line} checkpoint_seconds=0.05")
@@ -170,6 +172,7 @@ def test_a_job_that_slurm_requeues_continues(train, refusal, monkeypatch):
 
 
 def test_a_full_disk_is_reported_and_loses_nothing(train, command):
+    resource = pytest.importorskip("resource")
     train("experiment=textbook episodes=10 output_dir=run")
     good, room = Path("run/checkpoint.safetensors").read_bytes(), 20_000
     full = shell(

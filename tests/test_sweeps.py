@@ -1,10 +1,11 @@
 """Sweeps: Hydra's syntax, our plugin, other launchers, and failures."""
 
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from helpers import assert_same_run, csv_rows, settings_for, shell, summary
+from helpers import assert_same_run, csv_rows, posix_only, settings_for, shell, summary
 from hydra.types import RunMode
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,7 +24,7 @@ def test_lists_ranges_globs_and_seeds(train):
     runs = train(
         "-m episodes=8 baseline=glob(l*) gamma=range(0.5,1,0.25) seed=0,5 num_seeds=2 output_dir=s"
     )
-    names = {str(run.directory.relative_to(Path("s").absolute())) for run in runs}
+    names = {run.directory.relative_to(Path("s").absolute()).as_posix() for run in runs}
     assert names == {
         f"baseline_{b},gamma_{g}/seed_{s}"
         for b in ("leave_one_out", "linear")
@@ -74,6 +75,8 @@ def test_a_diverged_run_fails_alone(command, train):
     ("fault", "expected"), [("exception", "the toy broke"), ("crash", "process died")]
 )
 def test_a_crashed_run_fails_alone(train, fault, expected):
+    if fault == "crash" and sys.platform != "linux":
+        pytest.skip("pgrun.train starts no workers here, so the crash would end pytest")
     line, bad_reset = (
         "env=gym env.id=toys:Counter-v0 episodes=32 cores=2",
         derived_seed(2, TRAINING, 20) >> 33,
@@ -84,7 +87,7 @@ def test_a_crashed_run_fails_alone(train, fault, expected):
     assert_same_run(runs[4].directory, train(f"{line} seed=4")[0].directory)
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=posix_only)])
 def test_other_launchers_give_the_same_runs_and_can_resume(train, launcher):
     done = shell(f"{SMALL} episodes=8 output_dir=theirs hydra/launcher={launcher}")
     assert done.returncode == 0 and "ranked by" in done.stdout, done.stderr

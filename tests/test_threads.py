@@ -4,7 +4,7 @@ import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from helpers import assert_same_run
+from helpers import assert_same_run, posix_only
 from hydra.experimental.callback import Callback
 
 import pgrun
@@ -28,6 +28,7 @@ class Waits(Callback):
         MAY_GO_ON.wait(60)
 
 
+@posix_only
 def test_a_child_forked_during_a_call_does_not_wait_for_it(train):
     with ThreadPoolExecutor() as pool:
         call = pool.submit(train, "updates=1 +hydra.callbacks.waits._target_=test_threads.Waits")

@@ -3,7 +3,6 @@
 import collections
 import enum
 import random
-import resource
 import threading
 from pathlib import Path
 
@@ -177,6 +176,7 @@ def test_edited_code_is_another_experiment(command):
 
 
 def test_a_damaged_or_full_cache_costs_only_a_compilation():
+    resource = pytest.importorskip("resource")
     Path("rules.py").write_text("def pay(x):\n    return x + 1\n")
     code = "import rules; from pgrun.kernels.link import kernel; f = kernel(rules.pay); print(f(1), len(f.stats.cache_hits))"
     full = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (9, 9)); {code}"

@@ -13,7 +13,16 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import assert_same_run, population_for, settings_for, shell, start, summary, wait_until
+from helpers import (
+    assert_same_run,
+    population_for,
+    posix_only,
+    settings_for,
+    shell,
+    start,
+    summary,
+    wait_until,
+)
 from numpy.random import normal
 
 import pgrun
@@ -91,6 +100,7 @@ def test_what_is_known_to_be_stateless(line, expected):
     assert inspect_env(settings_for(f"env=gym {line}").env).is_stateless == expected
 
 
+@posix_only
 def test_an_environment_that_opens_only_once(train):
     runs = train(f"{E}Exclusive updates=2 cores=2") + train(
         f"{E}Exclusive updates=2 cores=1 num_seeds=2"
@@ -133,6 +143,7 @@ def test_a_draw_on_import_repeats():
     assert returns("a") == returns("b")
 
 
+@posix_only
 def test_a_batch_that_swallowed_the_interruption_is_not_kept():
     process = start(f"{E}Swallows plot=false output_dir=run")
     wait_until(Path("hanging").exists)
@@ -268,6 +279,7 @@ def test_an_environment_that_exits_is_a_failed_run(command):
     assert read_checkpoint(Path("run")).counts[0] == 24
 
 
+@posix_only
 @pytest.mark.parametrize(
     ("how", "more"),
     [

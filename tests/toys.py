@@ -117,7 +117,7 @@ class Counter(gym.Env):
         if fault == "exception":
             raise ZeroDivisionError("the toy broke")
         if fault == "crash":
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         observation = np.full(1, np.inf) if fault == "observation" else self.count
         reward = np.nan if fault == "reward" else float(action)
         return observation, reward, self.count[0] == self.length, False, {}
