@@ -12,6 +12,7 @@ from torch import nn
 
 import pgrun
 from pgrun.kernels.each import Layout
+from pgrun.policy.compiled_gru import CompiledGru
 from pgrun.rollout.batch import Batch
 
 GAMMA, UNITS, CUE_CHANCES = 0.8, 3, {-1: 0.3, 1: 0.7}
@@ -109,6 +110,23 @@ def test_the_expected_gradient_is_exact(baseline):
     exact = torch.func.grad(expected_return)(theta)
     assert exact[:9].abs().max() > 0.003  # of the cue's weights, which matter only through memory
     torch.testing.assert_close(total, exact, atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("hidden", ["[5]", "[8,37]"])
+def test_the_compiled_recurrence_matches_torchs(hidden):
+    layout, rng = Layout.of_episodes(np.array([40, 1, 7, 2])), np.random.default_rng(0)
+    inputs, slopes = rng.normal(size=(2, 50, 2)).astype(np.float32)
+    results, direction = [], None
+    for compiled in ("true", "false"):
+        line = f"{POSITIONS} net.hidden={hidden} net.compiled={compiled}"
+        network = with_strong_weights(line)[0].policy.network
+        assert isinstance(network.inner, CompiledGru) == (compiled == "true")
+        if direction is None:
+            direction = rng.normal(size=network.parameters.shape).astype(np.float32)
+        vjp, jvp = network.vjp(inputs, layout, slopes), network.jvp(inputs, layout, direction)
+        results.append((network.forward(inputs, layout), vjp, jvp))
+    for ours, theirs in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * abs(theirs).max())
 
 
 def test_the_critic_tells_apart_what_only_the_memory_does():

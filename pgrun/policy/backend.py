@@ -16,10 +16,10 @@ class Backend:
 
     def __init__(self, settings: Settings, device: str = "cpu", threads: int = 1) -> None:
         self.device, self.threads = device, Threads(threads)
-        self._is_compiled = settings.net.compiled and device == "cpu"
+        self.is_compiled = settings.net.compiled and device == "cpu"
 
     def mlp(self, architecture: Architecture, initial: np.ndarray, constants: int = 0) -> Network:
-        if self._is_compiled:
+        if self.is_compiled:
             return CompiledMlp(architecture, initial, constants, self.threads)
         from pgrun.policy.torch_mlp import TorchMlp
 

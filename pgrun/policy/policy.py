@@ -41,21 +41,28 @@ class Policy:
         self.normaliser = Normaliser(len(runs), size * shared.normalize_observations, channels)
         self.network: Network
         if shared.net.is_module:
-            self.network = backend.in_chunks(self._module_network(shared, env), size)
+            whole = self._module_network(shared, env, backend.is_compiled)
+            self.network = backend.in_chunks(whole, size)
         else:
             sizes = [size, *shared.net.hidden, env.actions.outputs]
             mlp = Architecture(sizes, shared.net.activation)
             initial = np.array([self._initial(run, mlp) for run in runs])
             self.network = backend.mlp(mlp, initial, env.actions.continuous)
 
-    def _module_network(self, run: Settings, env: EnvFacts) -> Network:
-        from pgrun.policy.module_network import ModuleNetwork  # these need torch
+    def _module_network(self, run: Settings, env: EnvFacts, is_compiled: bool) -> Network:
+        from pgrun.policy.compiled_gru import (
+            LARGEST_COMPILED_MEMORY,
+            CompiledGru,
+        )  # these need torch
+        from pgrun.policy.module_network import ModuleNetwork
         from pgrun.policy.modules import make_module
 
         shape, outputs, is_users = env.observation_shape, env.actions.outputs, bool(run.net.target)
+        is_small_gru = run.net.name == "gru" and run.net.hidden[-1] <= LARGEST_COMPILED_MEMORY
+        kind = CompiledGru if is_small_gru and is_compiled else ModuleNetwork
         with globals_preserved():
             module = make_module(run, env)
-            return ModuleNetwork(module, shape, outputs, self._log_std(run), self.device, is_users)
+            return kind(module, shape, outputs, self._log_std(run), self.device, is_users)
 
     def _log_std(self, run: Settings) -> np.ndarray:
         return np.full(self.actions.continuous, math.log(run.init.std))
