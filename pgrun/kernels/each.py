@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     @classmethod
     def of_runs(cls, steps: np.ndarray) -> "Layout":
         """So many steps for each run, as one episode."""
-        return cls(steps[steps > 0], (steps > 0).astype(np.int64))
+        return cls(steps[steps.nonzero()], np.sign(steps))
 
     @classmethod
     def of_steps(cls, steps: int) -> "Layout":
@@ -93,6 +93,8 @@ class Layout(NamedTuple):
     @property
     def steps(self) -> np.ndarray:
         """[runs]: how many steps each has."""
+        if len(self.counts) == 1 == len(self.lengths):  # far quicker, in a loop over minibatches
+            return self.lengths
         return np.bincount(self.runs, self.lengths, len(self.counts)).astype(np.int64)
 
 

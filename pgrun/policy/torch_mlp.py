@@ -27,16 +27,23 @@ class TorchMlp(TorchNetwork):
         self.step_cost = initial.shape[1]
 
     def compute(self, inputs: Tensor, layout: Layout) -> Tensor:
+        if len(layout.counts) == 1:
+            return self._layers_on(inputs[None])[0]
         steps = layout.steps  # they differ between runs, so each is padded to the most
         is_real = np.arange(steps.max()) < steps[:, None]
         rows = torch.as_tensor(np.flatnonzero(is_real), device=self._device)
         padded = inputs.new_zeros(is_real.size, inputs.shape[1]).index_copy_(0, rows, inputs)
-        values = padded.unflatten(0, is_real.shape)
+        return (
+            self._layers_on(padded.unflatten(0, is_real.shape)).flatten(0, 1).index_select(0, rows)
+        )
+
+    def _layers_on(self, values: Tensor) -> Tensor:
+        """[runs, steps, inputs] to [runs, steps, outputs]."""
         for index, (weights, biases) in enumerate(self._layers):
             values = torch.baddbmm(
                 biases, self._activation(values) if index else values, weights.mT
             )
-        return values.flatten(0, 1).index_select(0, rows)
+        return values
 
     def module(self, run: int) -> nn.Module:
         return as_layers(self._architecture, self.parameters[run])

@@ -10,7 +10,7 @@ from pgrun.envs.adapted import adapt
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.masks import UNUSED_MASK
 from pgrun.kernels.each import Layout, take
-from pgrun.kernels.link import Function, kernel, unchecked
+from pgrun.kernels.link import kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout, endless_episode
@@ -156,35 +156,39 @@ class TorchRollout(_DynamicsRollout):
     torch rounds by the size of the batch, so nothing here may depend on earlier batches.
     """
 
-    @functools.cached_property
-    def _kernels(self) -> list[Function]:
-        return [
-            kernel(function, **self._functions)
-            for function in (reset_all, observe_all, step_all, sort_steps)
-        ]
+    def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
+        super().__init__(policy, env, greedy)
+        example, link = (
+            _Workspace(env, self._parameters),
+            functools.partial(kernel, **self._functions),
+        )
+        envs, buffer = example.envs, example.buffer
+        self._reset_all, self._sort_steps = link(reset_all), link(sort_steps)
+        self._observe_all = unchecked(link(observe_all), envs, envs.playing, buffer, 0)
+        self._step_all = unchecked(link(step_all), self.sampler, envs, envs.playing, 0, buffer, 0)
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
-        reset_all, observe_all, step_all, sort_steps = self._kernels
-        network, features = self.policy.frozen(), self.policy.network.feature_size
+        act, features = self.policy.frozen(), self.policy.network.feature_size
         workspace = _Workspace(self.env, self._parameters, features)
         episodes = count = int(request.sizes.sum())
         memory = np.zeros((episodes, features), np.float32)
         workspace.make_room(0, episodes)
-        reset_all(request, done, 0, episodes, workspace.envs, workspace.buffer)
-        row = t = 0
+        self._reset_all(request, done, 0, episodes, workspace.envs, workspace.buffer)
+        row, t, layout = 0, 0, Layout.of_runs(request.sizes)
         while count:
             if t == ENDLESS_STEPS and not self.env.max_episode_steps:
                 raise endless_episode()
             workspace.make_room(row + count, episodes)
             envs, buffer, rows = workspace.envs, workspace.buffer, slice(row, row + count)
             playing = envs.playing[:count]
-            observe_all(envs, playing, buffer, row)
-            layout = Layout.of_runs(np.bincount(envs.runs[playing], minlength=len(done)))
-            buffer.outputs[rows], buffer.features[rows] = network(
-                buffer.observations[rows], layout, memory[playing]
-            )
-            memory[playing] = buffer.features[rows]
-            count = step_all(self.sampler, envs, playing, t, buffer, row)
+            self._observe_all(envs, playing, buffer, row)
+            outputs, after = act(buffer.observations[rows], layout, memory.take(playing, 0))
+            buffer.outputs[rows], buffer.features[rows], memory[playing] = outputs, after, after
+            count = self._step_all(self.sampler, envs, playing, t, buffer, row)
+            if count < len(playing):
+                layout = Layout.of_runs(
+                    np.bincount(envs.runs[playing[:count]], minlength=len(done))
+                )
             row, t = rows.stop, t + 1
-        sort_steps(workspace.envs, workspace.buffer, episodes)
+        self._sort_steps(workspace.envs, workspace.buffer, episodes)
         return workspace.batch(row, episodes)._replace(counts=request.sizes)

@@ -16,14 +16,16 @@ def _is_finite(array: np.ndarray) -> bool:
 
 
 @kernel
+def _are_finite(
+    observations: np.ndarray, finals: np.ndarray, outputs: np.ndarray, returns: np.ndarray, norms: np.ndarray
+) -> bool:  # fmt: skip
+    seen = _is_finite(observations) and _is_finite(finals)
+    return seen and _is_finite(outputs) and _is_finite(returns) and _is_finite(norms)
+
+
 def _all_finite(batch: Batch, norms: np.ndarray) -> bool:
-    seen = _is_finite(batch.observations) and _is_finite(batch.final_observations)
-    return (
-        seen
-        and _is_finite(batch.outputs)
-        and _is_finite(batch.episode_returns)
-        and _is_finite(norms)
-    )
+    seen = batch.observations, batch.final_observations
+    return _are_finite(*seen, batch.outputs, batch.episode_returns, norms)
 
 
 def find_faults(batch: Batch, gradient_norms: np.ndarray, earlier: np.ndarray) -> dict[int, str]:

@@ -66,7 +66,7 @@ class Objective:
 
     def minibatch(self, is_chosen: np.ndarray) -> Self:
         """The sum over the flagged steps, which may be none of some runs'."""
-        runs, steps = self._run_of_each_step, np.flatnonzero(is_chosen)
+        runs, steps = self._run_of_each_step, is_chosen.nonzero()[0]
         return self.select(
             steps, Layout.of_runs(np.bincount(runs[steps], minlength=len(self.layout.counts)))
         )

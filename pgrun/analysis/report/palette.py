@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from pgrun.analysis.report.cohorts import (
     TASK_KEYS,
     Values,
@@ -80,7 +82,8 @@ def whole_sweeps(runs: Sequence[Run]) -> list[Values]:
             if config := next(folder.glob(f"seed_*/{CONFIG}"), None):
                 with contextlib.suppress(UsageError):  # a damaged run that nobody asked about
                     others.append(read_run(config.parent))
-    return [experiment_values(run.settings) for run in (*runs, *others)]
+    distinct = {repr(replace(run.settings, seed=0)): run.settings for run in (*runs, *others)}
+    return [*map(experiment_values, distinct.values())]
 
 
 def palettes(experiments: Sequence[Values], colour_keys: Sequence[str] = ()) -> dict[str, Palette]:

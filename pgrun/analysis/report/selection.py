@@ -64,6 +64,8 @@ def _plain(text: str) -> Any:
 
 def selected(runs: Sequence[Run], where: Sequence[Condition]) -> list[Run]:
     """Those that meet the conditions, whose keys are in full. Conditions on one key are alternatives."""
+    if not where:
+        return list(runs)
     values = [experiment_values(run.settings) | {"seed": run.settings.seed} for run in runs]
     allowed: dict[str, set[str]] = defaultdict(set)
     for key, wanted in where:

@@ -67,9 +67,9 @@ class Value(Baseline):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         runs, self._critic = context.runs, context.runs[0].critic
-        # A small minibatch cannot be shared among cores, but the policy's and the critic's steps do
-        # not depend on each other. The training loop waits for both.
-        self._learns_beside_policy = runs[0].update in ("natural", "clipped")
+        # The policy's and the critic's steps do not depend on each other, and the loop waits for both.
+        # Only the natural step stays in kernels long enough that the two do not fight over the GIL.
+        self._learns_beside_policy = runs[0].update == "natural"
         sees_time = self._critic.time_input and not self._critic.bootstrap
         self._inputs = CriticInputs(context.policy, sees_time, context.episode_limit)
         self._rates = np.array([run.critic.lr for run in runs])
