@@ -150,16 +150,15 @@ def _cut(annotation: Any) -> str:
 def take(arrays: Any, steps: np.ndarray, episodes: np.ndarray | None = None) -> Any:
     """A NamedTuple with only these rows of its PerStep and PerEpisode fields."""
     rows = {"[_steps]": steps, "[_episodes]": episodes}
-    return arrays._make([
-        value if (chosen := rows.get(cut)) is None else _rows_of(value, chosen)
-        for value, cut in zip(arrays, _cuts_of(arrays.__class__), strict=True)
-    ])  # fmt: skip
-
-
-def _rows_of(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    if array.size or array.ndim == 1:
-        return array.take(chosen, 0)
-    return np.empty((len(chosen), array.shape[1]), array.dtype)  # `take` would still visit each row
+    fields = list(arrays)
+    for index, cut in enumerate(_cuts_of(arrays.__class__)):
+        if (chosen := rows.get(cut)) is not None:
+            array = fields[index]
+            if array.size or array.ndim == 1:
+                fields[index] = array.take(chosen, 0)
+            else:  # it has no columns, but `take` would still visit each row
+                fields[index] = np.empty((len(chosen), array.shape[1]), array.dtype)
+    return arrays._make(fields)
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 from pgrun.errors import UsageError
 
@@ -57,6 +58,8 @@ def kernel(function: Function, **replace: Any) -> Function:
     types only: Numba numbers a function's cache files without a lock, so two processes that compile
     different signatures at once could swap them.
     """
+
+    sources: list[FunctionType] = []
 
     def link_value(value: Any, names: tuple[str, ...]) -> tuple[Any, str]:
         value = getattr(value, "py_func", value)
@@ -92,6 +95,7 @@ def kernel(function: Function, **replace: Any) -> Function:
 
     @functools.cache
     def link_function(source: FunctionType) -> tuple[Any, str]:
+        sources.append(source)
         codes = list(_nested_code(source.__code__))
         names = tuple(dict.fromkeys(name for code in codes for name in code.co_names))
         visible = {**source.__globals__, **(replace if _is_ours(source) else {})}
@@ -120,16 +124,24 @@ def kernel(function: Function, **replace: Any) -> Function:
     # Numba raises RuntimeError when it finds no writable directory; the kernel then just recompiles.
     with contextlib.suppress(RuntimeError):
         if not compiled.py_func.__qualname__.endswith(_UNCACHEABLE):
-            compiled._cache = _ForgivingCache(compiled.py_func)
+            compiled._cache = _ForgivingCache(compiled.py_func, all(map(_is_ours, sources)))
     return compiled
 
 
 class _ForgivingCache(FunctionCache):
     """A full disk or a damaged file costs a compilation, not the run."""
 
+    def __init__(self, function: FunctionType, is_all_ours: bool) -> None:
+        super().__init__(function)
+        self._is_all_ours = is_all_ours
+
     def load_overload(self, *arguments: Any) -> Any:
+        # Numba's own method first imports the whole compiler, which is a sixth of a short run. That
+        # defines a few symbols, as for hashing text, which only users' code could need.
+        start_runtime()
+        load = self._load_overload if self._is_all_ours else super().load_overload
         try:
-            return super().load_overload(*arguments)
+            return load(*arguments)
         except Exception:  # a damaged pickle can raise anything
             with contextlib.suppress(OSError):
                 self.flush()
@@ -153,9 +165,9 @@ def working_clock() -> float:
     return time.perf_counter() - (_in_compiler.duration if _in_compiler.done else 0.0)
 
 
-def load_compiler() -> None:
-    """Do Numba's own start-up now, so that workers inherit it and timings leave it out."""
-    cpu_target.target_context.refresh()
+def start_runtime() -> None:
+    """All that compiled code needs of Numba. Workers that are forked afterwards inherit it."""
+    rtsys.initialize(cpu_target.target_context)
 
 
 @contextlib.contextmanager

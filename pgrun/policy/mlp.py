@@ -60,7 +60,7 @@ class CompiledMlp(Network):
             self._for_threads[thread] = Mlp(
                 self._layers, {"relu": RELU, "tanh": TANH}[self._architecture.activation],
                 aligned_zeros(block * row_length), aligned_zeros(block * row_length),
-                row_length, block, aligned_zeros(size),
+                row_length, block, aligned_zeros(size), np.array([0] * LANES + [1], np.float32),
             )  # fmt: skip
         return self._for_threads[thread]
 

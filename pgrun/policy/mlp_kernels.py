@@ -16,8 +16,6 @@ from pgrun.kernels.simd import LANES, Matrix
 # where its weights and biases lie among the parameters.
 LAYER = np.dtype([(name, "i8") for name in ("inputs", "width", "column", "weights", "biases")])
 
-_ZEROS, _ONE = np.zeros(LANES, np.float32), np.ones(1, np.float32)
-
 
 class Mlp(NamedTuple):
     """The network's shape, and one thread's room to work in."""
@@ -29,6 +27,7 @@ class Mlp(NamedTuple):
     row_length: int
     block: int  # rows
     transposed: np.ndarray  # the hidden weights as [out, in]
+    zeros_then_one: np.ndarray  # LANES zeros. As a constant, it would need products compiled for it
 
 
 @inlined
@@ -140,13 +139,11 @@ def _backward(mlp: Mlp, parameters: np.ndarray, slopes: np.ndarray, gradient: np
             out = Matrix(gradient, layer.weights, above.width, 1)
             _add_product(out, _transpose(h), delta, layer.inputs, steps, above.width)
             out = Matrix(gradient, layer.biases, 0, 1)
-            multiply(
-                Product(out, out, Matrix(_ONE, 0, 0, 0), delta, 1, steps, above.width, IDENTITY)
-            )
+            _add_product(out, Matrix(mlp.zeros_then_one, LANES, 0, 0), delta, 1, steps, above.width)
         if index > 0:  # δ ← activation′(h) δ Wᵀ
             weights = parameters if index == last else mlp.transposed
             multiply(Product(
-                out=h, start=Matrix(_ZEROS, 0, 0, 0),
+                out=h, start=Matrix(mlp.zeros_then_one, 0, 0, 0),
                 left=delta, right=Matrix(weights, layer.weights, layer.width, 1),
                 rows=steps, inner=above.inputs, columns=layer.width, finish=mlp.activation + SLOPE,
             ))  # fmt: skip

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from pgrun.envs.factories import is_local
 from pgrun.errors import UsageError
-from pgrun.kernels.link import load_compiler
+from pgrun.kernels.link import start_runtime
 from pgrun.store.run import Run
 from pgrun.sweep.jobs import EnvCatalogue
 from pgrun.sweep.planning import Piece, plan_pieces
@@ -38,7 +38,7 @@ def train_runs(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: Cores
     while runs:
         with notices_to(functools.cache(lambda line: print(line, file=sys.stderr))):  # each once
             pieces = plan_pieces(runs, envs, cores.count)
-        load_compiler()
+        start_runtime()
         uses_torch = any(run.settings.uses_torch for run in runs)  # once, for all the workers
         with repeatable_numerics(uses_torch), StopRequest() as stop:
             imports_are_done()

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from pgrun.analysis.evaluation.result import Evaluation, Evaluator
-from pgrun.kernels.link import load_compiler
+from pgrun.kernels.link import start_runtime
 from pgrun.store.run import Run
 from pgrun.system.processes import Child
 
@@ -29,7 +29,7 @@ def _in_children(evaluator: Evaluator, runs: Sequence[Run], count: int) -> dict[
     cores = dataclasses.replace(evaluator.cores, count=evaluator.cores.count // count)
     theirs, children = dataclasses.replace(evaluator, cores=cores), []
     done: dict[Path, Evaluation] = {}
-    load_compiler()
+    start_runtime()
     with contextlib.ExitStack() as stack:
         for first, stop in pairwise(len(runs) * part // count for part in range(count + 1)):
             children.append(Child(cores, _serve, theirs, by_seed[first:stop]))
