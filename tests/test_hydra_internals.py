@@ -1,4 +1,4 @@
-"""One light file holds every private name of Hydra and OmegaConf."""
+"""One light file holds every private name of Hydra, OmegaConf and Optuna."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Every private name of Hydra and OmegaConf that pgrun uses: the file to check on an upgrade.
+"""Every private name of Hydra, OmegaConf and Optuna that pgrun uses: the file to check on an upgrade.
 
 Every Hydra program imports this by way of hydra_plugins/, so it imports nothing but Hydra.
 """
@@ -21,6 +21,7 @@ __all__ = [
 ]  # fmt: skip
 
 with_yaml_suffix, read_header = ConfigSource._normalize_file_name, ConfigSource._get_header_dict
+OPTUNA_GRID_GENERATOR = "optuna.samplers._grid.random"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ import msgspec
 from omegaconf import DictConfig
 
 from pgrun.cli.compose import config_options
-from pgrun.cli.hydra_internals import unresolved
+from pgrun.cli.hydra_internals import OPTUNA_GRID_GENERATOR, unresolved
 from pgrun.errors import UsageError
 from pgrun.store.directory import holds_work
 from pgrun.store.files import write_json
@@ -57,7 +57,7 @@ def _seeded(sampler: DictConfig, root: Path) -> contextlib.AbstractContextManage
         from unittest.mock import patch
 
         # Optuna 2's takes no seed, and draws from the global generator, as users' code may.
-        return patch("optuna.samplers._grid.random", random.Random(0))
+        return patch(OPTUNA_GRID_GENERATOR, random.Random(0))
     if "seed" in sampler and sampler.seed is None:
         sampler.seed = zlib.crc32(os.fsencode(root))  # a requeued job finds the same
     return contextlib.nullcontext()

@@ -33,7 +33,7 @@ class _LinearMap(torch.autograd.Function):
         return torch.from_numpy(apply(values.detach().numpy().copy()))
 
     @staticmethod
-    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
         return _LinearMap.apply(slopes, *context.maps), None, None
 
 

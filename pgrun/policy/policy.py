@@ -50,10 +50,8 @@ class Policy:
             self.network = backend.mlp(mlp, initial, env.actions.continuous)
 
     def _module_network(self, run: Settings, env: EnvFacts, is_compiled: bool) -> Network:
-        from pgrun.policy.compiled_gru import (
-            LARGEST_COMPILED_MEMORY,
-            CompiledGru,
-        )  # these need torch
+        # These need torch.
+        from pgrun.policy.compiled_gru import LARGEST_COMPILED_MEMORY, CompiledGru
         from pgrun.policy.module_network import ModuleNetwork
         from pgrun.policy.modules import make_module
 

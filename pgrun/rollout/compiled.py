@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from pgrun.envs.adapted import adapt
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.masks import UNUSED_MASK
 from pgrun.kernels.each import Layout, take
-from pgrun.kernels.link import kernel, unchecked
+from pgrun.kernels.link import Function, kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout, endless_episode
@@ -158,10 +159,8 @@ class TorchRollout(_DynamicsRollout):
 
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
-        example, link = (
-            _Workspace(env, self._parameters),
-            functools.partial(kernel, **self._functions),
-        )
+        link: Callable[[Function], Function] = functools.partial(kernel, **self._functions)
+        example = _Workspace(env, self._parameters)
         envs, buffer = example.envs, example.buffer
         self._reset_all, self._sort_steps = link(reset_all), link(sort_steps)
         self._observe_all = unchecked(link(observe_all), envs, envs.playing, buffer, 0)
