@@ -1,7 +1,9 @@
 """`pgrun eval` on changed tasks, against rules, and over sweeps."""
 
 import json
+import os
 import sys
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,7 +11,8 @@ import numpy as np
 import pytest
 
 import pgrun
-from pgrun.cli import python_evaluate
+from pgrun.analysis.evaluation import sharing
+from pgrun.analysis.evaluation.episodes import play_policy
 from pgrun.system.processes import Cores
 
 LINE = "experiment=plain env=gym env.id=test_evaluation:Stall updates=1 episodes_per_update=2"
@@ -171,12 +174,49 @@ def test_mistakes_get_one_line(run, refusal, more, expected):
     assert expected in refusal(f"eval run --trust --episodes 2 {more}")
 
 
-def test_a_sweep_is_evaluated_alike_on_any_number_of_cores(train, monkeypatch):
-    runs, results = train(f"-m {LINE} lr=0.1,0.2 num_seeds=2 cores=1"), []
-    for cores in (Cores(1), Cores(3, "fork" if sys.platform == "linux" else None)):
-        monkeypatch.setattr(python_evaluate, "usable_cores", lambda *_, cores=cores, **__: cores)
-        results.append(pgrun.evaluate(runs, against=[lambda _: 2], episodes=5))
+@pytest.fixture
+def set_cores(monkeypatch):
+    method = "fork" if sys.platform == "linux" else None
+    return lambda count: monkeypatch.setattr(
+        sharing, "usable_cores", lambda *_: Cores(count, method)
+    )
+
+
+def test_a_sweep_is_evaluated_alike_on_any_number_of_cores(train, set_cores):
+    runs, results = train(f"-m {LINE} lr=0.1,0.2 num_seeds=2 cores=3"), []
+    for count in (1, 3):
+        set_cores(count)
+        rng = np.random.default_rng(0)  # a rule with state of its own
+        results.append(
+            pgrun.evaluate(runs, against=lambda _, rng=rng: rng.integers(1, 3), episodes=5)
+        )
     assert results[0] == results[1] and len({str(one["returns"]) for one in results[0]}) > 1
+
+
+def test_runs_that_trained_on_one_core_are_evaluated_in_one_process(train, set_cores, monkeypatch):
+    runs = train(f"{LINE} num_seeds=2 cores=1")
+    set_cores(2)
+    monkeypatch.setattr(Stall, "step", lambda *_: (np.zeros(1, "f"), os.getpid(), True, False, {}))
+    assert {one["mean_return"] for one in pgrun.evaluate(runs, episodes=2)} == {os.getpid()}
+
+
+def test_each_result_is_saved_without_waiting_for_the_rest(train, set_cores, monkeypatch):
+    first, second = runs = train(f"{LINE} num_seeds=2 cores=2")
+    set_cores(2)
+    was_saved = Path("was_saved")
+
+    def play_in_turn(saved, *arguments):
+        deadline = time.monotonic() + 20
+        while saved.run.path == second.directory and time.monotonic() < deadline:
+            if (first.directory / "eval.json").exists():
+                was_saved.touch()
+                break
+            time.sleep(0.01)
+        return play_policy(saved, *arguments)
+
+    monkeypatch.setattr("pgrun.analysis.evaluation.result.play_policy", play_in_turn)
+    pgrun.evaluate(runs, episodes=2)
+    assert was_saved.exists()
 
 
 def test_compiled_dynamics_play_only_when_asked_for(train, refusal):

@@ -1,5 +1,6 @@
 """`pgrun.evaluate`: the `eval` command, called with Python's own values."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -7,14 +8,13 @@ from typing import Any
 
 from pgrun.analysis.evaluation.command import runs_to_evaluate
 from pgrun.analysis.evaluation.result import Evaluator, Options
-from pgrun.analysis.evaluation.rules import Given
-from pgrun.analysis.evaluation.sharing import evaluate_ahead
+from pgrun.analysis.evaluation.rules import Given, rules_of
+from pgrun.analysis.evaluation.sharing import cores_for, played_ahead
 from pgrun.cli.outcome import RunResult
 from pgrun.cli.python import in_python
 from pgrun.cli.python_values import dotted, plain
 from pgrun.errors import UsageError
 from pgrun.store.directory import existing
-from pgrun.system.processes import usable_cores
 
 
 def evaluate_from_python(
@@ -32,21 +32,24 @@ def evaluate_from_python(
         raise UsageError(
             'pgrun.evaluate takes changes as a mapping, such as {"env.kwargs.size": 8}.'
         )
-    rules = [against] if isinstance(against, str) or callable(against) else [*against]
-    options = Options(int(episodes), greedy, checkpoint, rules)
+    against = [against] if isinstance(against, str) or callable(against) else [*against]
+    options = Options(int(episodes), greedy, checkpoint)
     task = {key.lstrip("+"): plain(value, key) for key, value in dotted(changes)}
     listed, trusted = [], set[Path]()
     for given in [runs] if isinstance(runs, str | os.PathLike) else runs:
         is_trusted = trust or isinstance(given, RunResult)  # which the caller has just trained
         listed += (found := runs_to_evaluate(existing(given), is_trusted))
         trusted |= {run.path for run in found if is_trusted}
-    cores, results = usable_cores(None, fresh_process=False), []
-    evaluation_of = evaluate_ahead(Evaluator(options, task, trusted, cores), listed)
-    for run in listed:
-        try:
-            result = evaluation_of(run)
-        except UsageError as error:
-            raise UsageError(in_python(str(error))) from None
-        result.save()
-        results.append({"directory": run.path, "seed": run.settings.seed} | result.as_json())
+    cores, results = cores_for(listed, fresh_process=False), []
+    try:
+        evaluator = Evaluator(options, rules_of(against), task, trusted, cores)
+        with contextlib.closing(played_ahead(evaluator, listed)) as played:
+            for run, policy in played:
+                result = evaluator(run, policy)
+                result.save()
+                results.append(
+                    {"directory": run.path, "seed": run.settings.seed} | result.as_json()
+                )
+    except UsageError as error:
+        raise UsageError(in_python(str(error))) from None
     return results

@@ -1,13 +1,14 @@
 """Evaluate every run under a directory, for the command and for Python."""
 
+import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pgrun.analysis.evaluation.result import Evaluation, Evaluator, Options
 from pgrun.analysis.evaluation.rules import rules_of
-from pgrun.analysis.evaluation.sharing import evaluate_ahead
+from pgrun.analysis.evaluation.sharing import cores_for, played_ahead
 from pgrun.analysis.evaluation.tables import describe
 from pgrun.analysis.evaluation.tasks import Changes, on_changed_task
 from pgrun.analysis.saved import open_only_run, open_saved
@@ -17,7 +18,6 @@ from pgrun.envs.factories import local_factory
 from pgrun.errors import UsageError
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.run import Run
-from pgrun.system.processes import usable_cores
 from pgrun.text import shown_path, spelled, typed_path
 
 
@@ -31,9 +31,9 @@ def evaluate(
     checkpoint: str | None,
     trust: bool,
 ) -> None:
-    root, options = existing(directory), Options(episodes, greedy, checkpoint or "last", against)
+    root, options = existing(directory), Options(episodes, greedy, checkpoint or "last")
     # A mistake in a rule or a task is refused once, and before any play.
-    rules_of(against)
+    rules = rules_of(against)
     runs = runs_to_evaluate(root, trust)
     for changes in tasks:
         first = on_changed_task(open_saved(runs[0].path, "last", trust), changes)
@@ -44,10 +44,10 @@ def evaluate(
         saved = open_only_run(root, options.checkpoint, trust)
         record(on_changed_task(saved, tasks[0]), greedy, typed_path(video))
 
-    cores, failures = usable_cores(None, fresh_process=True), 0
+    cores, failures = cores_for(runs, fresh_process=True), 0
     for index, changes in enumerate(tasks):
-        evaluator = Evaluator(options, changes, {run.path for run in runs if trust}, cores)
-        results, failed = _save_each(runs, evaluate_ahead(evaluator, runs))
+        evaluator = Evaluator(options, rules, changes, {run.path for run in runs if trust}, cores)
+        results, failed = _save_each(evaluator, runs)
         typed = "".join(f", {key}={spelled(value)}" for key, value in changes.items())
         kind = "greedy" if greedy else "sampled"
         print(
@@ -72,20 +72,19 @@ def runs_to_evaluate(root: Path, trust: bool) -> list[Run]:
     return ready or runs
 
 
-def _save_each(
-    runs: Sequence[Run], evaluation_of: Callable[[Run], Evaluation]
-) -> tuple[list[Evaluation], list[Path]]:
+def _save_each(evaluator: Evaluator, runs: Sequence[Run]) -> tuple[list[Evaluation], list[Path]]:
     results, failed, said = [], [], set()
-    for run in runs:
-        try:
-            results.append(evaluation_of(run))
-            results[-1].save()
-        except (Exception, SystemExit) as error:
-            if len(runs) == 1 and not isinstance(error, SystemExit):
-                raise
-            message = str(error) if isinstance(error, UsageError) else traceback.format_exc()
-            if message not in said:
-                print(message, file=sys.stderr)
-            said.add(message)
-            failed.append(run.path)
+    with contextlib.closing(played_ahead(evaluator, runs)) as played:
+        for run, policy in played:
+            try:
+                results.append(evaluator(run, policy))
+                results[-1].save()
+            except (Exception, SystemExit) as error:
+                if len(runs) == 1 and not isinstance(error, SystemExit):
+                    raise
+                message = str(error) if isinstance(error, UsageError) else traceback.format_exc()
+                if message not in said:
+                    print(message, file=sys.stderr)
+                said.add(message)
+                failed.append(run.path)
     return results, failed

@@ -1,4 +1,4 @@
-"""Play a saved policy's test episodes, on Gymnasium's own environment."""
+"""Play a saved policy's test episodes."""
 
 import contextlib
 from typing import Any, NamedTuple

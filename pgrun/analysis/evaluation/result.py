@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from pgrun.analysis.evaluation.episodes import Outcomes, Spread, play_policy
-from pgrun.analysis.evaluation.rules import Given, play_rule, rules_of
+from pgrun.analysis.evaluation.rules import Rule, play_rule
 from pgrun.analysis.evaluation.tasks import Changes, differences, on_changed_task, result_name
 from pgrun.analysis.saved import Saved, open_saved
 from pgrun.config.schema import SUCCESS
@@ -27,9 +27,6 @@ class Options(NamedTuple):
     episodes: int
     greedy: bool
     checkpoint: str
-    against: Sequence[
-        Given
-    ]  # still by name, since a spawned process cannot import them at its start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +66,7 @@ class Evaluator:
     """On one task. A sweep's settings share their seeds, so each rule plays each seed's episodes once."""
 
     options: Options
+    rules: Sequence[Rule]
     changes: Changes
     trusted: Collection[Path]  # the runs whose code may be imported
     cores: Cores
@@ -77,23 +75,23 @@ class Evaluator:
         self._envs = EnvCatalogue()
         self._played: dict[str, dict[str, Outcomes]] = {}
 
-    def __call__(self, run: Run) -> Evaluation:
+    def __call__(self, run: Run, policy: Outcomes | None = None) -> Evaluation:
+        """`policy` is given if it has played already."""
         trained = open_saved(run.path, self.options.checkpoint, run.path in self.trusted)
         saved, options = on_changed_task(trained, self.changes), self.options
         settings = saved.run.settings
         # Gymnasium's own environment unless asked, which also checks the dynamics that trained it.
         is_compiled = "env.compiled" in self.changes and settings.env.compiled
         env = self._envs(replace(settings, env=replace(settings.env, compiled=is_compiled)))
-        if env.dynamics and options.against:
+        if env.dynamics and self.rules:
             raise UsageError(
                 "A rule cannot play the same episodes as compiled dynamics. Remove env.compiled=true."
             )
-        policy = play_policy(saved, env, options.episodes, options.greedy, self.cores)
+        policy = policy or play_policy(saved, env, options.episodes, options.greedy, self.cores)
         key = repr((settings.env, settings.seed, saved.environment and saved.run.path))
         if key not in self._played:
             self._played[key] = {
-                rule.name: play_rule(rule, saved, env, options.episodes)
-                for rule in rules_of(options.against)
+                rule.name: play_rule(rule, saved, env, options.episodes) for rule in self.rules
             }
         rules = self._played[key]
         if any(SUCCESS in one.info for one in (policy, *rules.values())) or _logged_success(saved):

@@ -1,49 +1,58 @@
-"""Share a sweep's evaluations among the cores."""
+"""Share a sweep's evaluations among the cores.
+
+Only the policies play in other processes. A rule is the user's own function, which may keep state.
+"""
 
 import contextlib
 import dataclasses
+import itertools
 import sys
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from pgrun.analysis.evaluation.result import Evaluation, Evaluator
+from pgrun.analysis.evaluation.episodes import Outcomes
+from pgrun.analysis.evaluation.result import Evaluator
 from pgrun.kernels.link import start_runtime
 from pgrun.store.run import Run
-from pgrun.system.processes import Child
+from pgrun.system.processes import Child, Cores, usable_cores
+
+Played = tuple[Run, Outcomes | None]
 
 
-def evaluate_ahead(evaluator: Evaluator, runs: Sequence[Run]) -> Callable[[Run], Evaluation]:
-    """A function that stands in for `evaluator` on these runs.
+def cores_for(runs: Sequence[Run], fresh_process: bool) -> Cores:
+    """No more than the runs allow. One with cores=1 may have a simulator that opens only once."""
+    cores = usable_cores(None, fresh_process)
+    limits = [run.settings.cores for run in runs if run.settings.cores]
+    return dataclasses.replace(cores, count=min([cores.count, *limits]))
 
-    Child processes do the work now. What they fail at is done again here, so that its error is raised.
+
+def played_ahead(evaluator: Evaluator, runs: Sequence[Run]) -> Generator[Played, None, None]:
+    """Each run in order, with its policy's outcomes if a child process has found them.
+
+    What a child fails at is left to the caller, which then gets the error.
     """
     count = min(evaluator.cores.count, len(runs)) if evaluator.cores.start_method else 1
-    done = _in_children(evaluator, runs, count) if count > 1 else {}
-    return lambda run: done.get(run.path) or evaluator(run)
-
-
-def _in_children(evaluator: Evaluator, runs: Sequence[Run], count: int) -> dict[Path, Evaluation]:
-    by_seed = sorted(runs, key=lambda run: run.settings.seed)  # a rule plays each seed once
+    if count <= 1:
+        yield from ((run, None) for run in runs)
+        return
     cores = dataclasses.replace(evaluator.cores, count=evaluator.cores.count // count)
-    theirs, children = dataclasses.replace(evaluator, cores=cores), []
-    done: dict[Path, Evaluation] = {}
+    theirs, children = dataclasses.replace(evaluator, rules=(), cores=cores), []
     start_runtime()
     with contextlib.ExitStack() as stack:
-        for first, stop in pairwise(len(runs) * part // count for part in range(count + 1)):
-            children.append(Child(cores, _serve, theirs, by_seed[first:stop]))
+        for first in range(count):
+            children.append(Child(cores, _serve, theirs, runs[first::count]))
             stack.callback(children[-1].kill)
-        for child in children:
+        for run, child in zip(runs, itertools.cycle(children)):
+            outcomes = None
             with contextlib.suppress(EOFError):
-                done |= child.receive()
-    return done
+                outcomes = child.receive()
+            yield run, outcomes
 
 
 def _serve(pipe: Connection, evaluator: Evaluator, runs: Sequence[Run]) -> None:
-    done = {}
     for run in runs:
+        outcomes = None
         with contextlib.suppress(Exception, SystemExit):
-            done[run.path] = evaluator(run)
-    sys.stdout.flush()  # what the user's code has printed
-    pipe.send(done)
+            outcomes = evaluator(run).policy
+        sys.stdout.flush()  # what the user's code has printed
+        pipe.send(outcomes)
