@@ -53,8 +53,9 @@ def test_a_named_study_in_a_database_is_not_continued(command, refusal, monkeypa
     assert Path("study.db").read_bytes() == stored
 
 
-def test_the_password_of_a_database_is_not_saved(tmp_path):
-    typed = ["+tune=lr_gamma", "hydra.sweeper.storage=mysql://me:secret@localhost/studies"]
+@pytest.mark.parametrize("form", ["hydra.sweeper.storage={}", "hydra.sweeper={{storage:'{}'}}"])
+def test_the_password_of_a_database_is_not_saved(tmp_path, form):
+    typed = ["+tune=lr_gamma", form.format("mysql://me:secret@localhost/studies")]
     with own_hydra_state():
         config = Composer().compose(typed, RunMode.MULTIRUN)
         with study.repeatable(config, tmp_path, is_continuing=False):

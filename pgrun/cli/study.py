@@ -23,7 +23,9 @@ RECORD, _RESULTS = ".pgrun-study.json", "optimization_results.yaml"
 is_resuming = ContextVar("is_resuming", default=False)
 
 # Typed settings that the trials depend on, but that may hold secrets, as a database's URL does.
-_PRIVATE = r"""\+*hydra\.(job\.env_|searchpath|sweeper\.storage=(?!null$|['"]?sqlite:))"""
+_PRIVATE = (
+    r"""\+*hydra\.(job\.env_|searchpath|sweeper\b.*storage *[=:](?! *(null\b|['"]?sqlite:)))"""
+)
 
 
 @contextlib.contextmanager
