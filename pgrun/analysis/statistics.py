@@ -50,7 +50,7 @@ def bootstrap(
     """[..., count] to [..., resamples]: the statistic of the last axis, redrawn with replacement.
 
     Once the values are sorted, a resample's trimmed mean is a weighted sum of them. The weights are
-    the same at every point of a curve, so a whole band is one matrix product.
+    the same at every point of a curve, so a whole band is one matrix product. All must be finite.
     """
     ordered, count = np.sort(values), values.shape[-1]
     dropped = statistic.dropped(count)

@@ -209,9 +209,9 @@ def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:
             raise UsageError(
                 f"{section} is a section of recipe files, not a setting. Set {' or '.join(kinds)} instead."
             )
-        for key in recipes.keys() - kinds:
+        if others := [key for key in recipes if key not in kinds]:
             raise UsageError(
-                f"{section} holds only {' or '.join(kinds)}. Move {key} to the top level."
+                f"{section} holds only {' or '.join(kinds)}. Move {others[0]} to the top level."
             )
         given = {kind: tree[kind] for kind in kinds if tree.get(kind) is not None}
         chosen = {kind: given[kind] for kind in typed.intersection(given)} or given or recipes

@@ -18,7 +18,7 @@ from pgrun.policy.module_network import ModuleNetwork
 from pgrun.policy.network import Act
 from pgrun.policy.torch_network import copy_into
 
-# A larger memory gains more from torch's products over several episodes than it loses in calls.
+# A larger memory is left to torch, whose products over several episodes then outweigh its calls.
 LARGEST_COMPILED_MEMORY = 128
 
 InPlace = Callable[[np.ndarray], np.ndarray]
@@ -63,29 +63,31 @@ class CompiledGru(ModuleNetwork):
         gru: Any = self._module[1]
         of_inputs = _for_kernels(gru.cell.weight_ih, gru.cell.bias_ih)
         of_memory = _for_kernels(gru.cell.weight_hh, gru.cell.bias_hh)
-        transposed, biases = _for_kernels(gru.head.weight, gru.head.bias)
+        head, head_biases = _for_kernels(gru.head.weight, gru.head.bias)
         # A constant is an output with a bias and no weights.
-        head = np.pad(transposed, [(0, 0), (0, self.constants)])
-        biases = np.concatenate([biases, self.parameters[0, self._constant]])
+        head = np.pad(head, [(0, 0), (0, self.constants)])
+        head_biases = np.concatenate([head_biases, self.parameters[0, self._constant]])
         one_step_each = functools.cache(lambda count: Layout.of_episodes(np.ones(count, np.int64)))
         dense = torch.no_grad()(gru.before) if len(gru.before) else None
 
         def act(inputs: np.ndarray, _: Layout, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            layout, count = one_step_each(len(inputs)), len(inputs)
+            layout = one_step_each(len(inputs))
             inputs = dense(torch.from_numpy(inputs)).numpy() if dense else inputs
-            x = linear(
-                layout, inputs, *of_inputs, np.empty((count, 3 * self.feature_size), np.float32)
-            )
-            after = _unrolled(layout, x, *of_memory, before).after
-            return linear(
-                layout, after, head, biases, np.empty((count, len(biases)), np.float32)
-            ), after
+            after = _unrolled(layout, _linear(layout, inputs, *of_inputs), *of_memory, before).after
+            return _linear(layout, after, head, head_biases), after
 
         return act
 
 
 def _for_kernels(weights: Tensor, biases: Tensor) -> tuple[np.ndarray, np.ndarray]:
     return weights.detach().numpy().T.copy(), biases.detach().numpy()
+
+
+def _linear(
+    layout: Layout, inputs: np.ndarray, transposed: np.ndarray, biases: np.ndarray
+) -> np.ndarray:
+    outputs = np.empty((len(inputs), len(biases)), np.float32)
+    return linear(layout, inputs, transposed, biases, outputs)
 
 
 def _unrolled(

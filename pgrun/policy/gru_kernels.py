@@ -17,7 +17,7 @@ from pgrun.kernels.link import inlined
 
 
 @inlined
-def _add_product(vector: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
+def _add_weighted_rows(vector: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(vector)):
         factor, weights = vector[row], matrix[row]
         for column in range(len(out)):
@@ -35,7 +35,7 @@ def _affine(
 ) -> None:
     for column in range(len(out)):
         out[column] = biases[column]
-    _add_product(vector, transposed, out)
+    _add_weighted_rows(vector, transposed, out)
 
 
 @each_run
@@ -59,8 +59,9 @@ def unroll(
     size = steps.before.shape[1]
     for t in range(len(x)):
         h, by_u = steps.before[t], steps.by_u[t]
-        for i in range(size if t else 0):
-            h[i] = steps.after[t - 1, i]
+        if t > 0:
+            for i in range(size):
+                h[i] = steps.after[t - 1, i]
         _affine(h, transposed, biases, u)
         for i in range(size):
             r, z = _sigmoid(x[t, i] + u[i]), _sigmoid(x[t, size + i] + u[size + i])
@@ -80,7 +81,7 @@ def carry_forward(
     for t in range(1, len(changes)):
         for k in range(len(du)):
             du[k] = 0
-        _add_product(changes[t - 1], transposed, du)
+        _add_weighted_rows(changes[t - 1], transposed, du)
         for i in range(size):
             changes[t, i] += steps.z[t, i] * changes[t - 1, i]
             for k in range(i, 3 * size, size):
@@ -96,4 +97,4 @@ def carry_back(steps: Unrolled, weights: np.ndarray, du: np.ndarray, slopes: Per
             slopes[t - 1, i] += steps.z[t, i] * slopes[t, i]
             for k in range(i, 3 * size, size):
                 du[k] = steps.by_u[t, k] * slopes[t, i]
-        _add_product(du, weights, slopes[t - 1])
+        _add_weighted_rows(du, weights, slopes[t - 1])

@@ -39,9 +39,8 @@ def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
 
     A link at `path` is replaced, not followed.
     """
-    partial = path.with_name(
-        f".{path.name.replace('tfevents', '')}.partial"
-    )  # hidden from TensorBoard
+    # TensorBoard reads any file with "tfevents" in its name.
+    partial = path.with_name(f".{path.name.replace('tfevents', '')}.partial")
     with writing(path):
         try:
             partial.unlink(missing_ok=True)  # it may be a link

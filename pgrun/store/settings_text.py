@@ -11,7 +11,7 @@ import yaml
 from pgrun.config.schema import Settings, defining_values, to_dict
 
 # YAML is slow, and runs mostly differ only in their seed, so the rest is written and read once.
-_SEED_LINE = re.compile(rb"(?:#[\w ,]*\n)?seed: ([1-9]\d*)\n")
+_SEED_LINE = re.compile(rb"(?:#[\w ,]*\n)?seed: (0|[1-9]\d*)\n")
 _bodies: dict[str, str] = {}
 _MOST_BODIES = 4096
 
@@ -32,8 +32,8 @@ def from_yaml(text: str | bytes) -> dict[str, Any]:
     """Raises ValueError if `text` is not a YAML mapping. Do not edit what lies inside the result."""
     content = text.encode() if isinstance(text, str) else text
     if seeded := _SEED_LINE.match(content):
-        tree = _parsed(content[: seeded.start(1)] + b"0" + content[seeded.end(1) :])
-        if tree["seed"] == 0:  # unless a later line gives another
+        tree = _parsed(content[: seeded.start(1)] + b"-1" + content[seeded.end(1) :])
+        if tree["seed"] == -1:  # unless a later line gives another
             return tree | {"seed": int(seeded[1])}
     return dict(_parsed(content))
 

@@ -33,12 +33,8 @@ def resume_command(root: Path) -> str:
 
 def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
     """The banner's lines. None leaves a setting out."""
-    env, net, values, unused = (
-        settings.env,
-        settings.net,
-        defining_values(settings),
-        settings.unused,
-    )
+    env, net, unused = settings.env, settings.net, settings.unused
+    values = defining_values(settings)
 
     def in_effect(*keys: str) -> dict[str, Any]:
         return {key: values[key] for key in keys if key.partition(".")[0] not in unused}

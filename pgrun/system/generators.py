@@ -73,9 +73,8 @@ def globals_preserved() -> Iterator[None]:
         stack.callback(seeding.update, randbits=seeding["randbits"])
         seeding["randbits"] = random.getrandbits
         if (torch := sys.modules.get("torch")) and not torch.cuda.is_initialized():
-            stack.callback(
-                torch.cuda.manual_seed_all, torch.initial_seed()
-            )  # as manual_seed left it
+            # As manual_seed left it.
+            stack.callback(torch.cuda.manual_seed_all, torch.initial_seed())
         stack.callback(_saved())
         yield
 

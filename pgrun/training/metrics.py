@@ -109,7 +109,7 @@ class MetricsBuffer:
         columns = {f"train/{name}": rows[name] for name in _MEASURED}
         for name, values in self._of_baseline.items():
             is_taken = name in _MEASURED or f"train/{name}" in self._others
-            columns[f"train/{'baseline_' * is_taken}{name}"] = values[:count]
+            columns[f"train/baseline_{name}" if is_taken else f"train/{name}"] = values[:count]
         columns |= {tag: values[:count] for tag, values in self._others.items()}
         table = np.stack(list(columns.values()), axis=2)
         totals = np.stack([rows[name] for name in _TOTALS], axis=2)

@@ -109,11 +109,8 @@ class Value(Baseline):
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         before, self._latest = self.evaluate(batch), None
         self._learn(before, returns)
-        shift, scale, losses = (
-            self._targets.shift,
-            self._targets.scale,
-            np.zeros((len(self._rates), 1)),
-        )
+        shift, scale = self._targets.shift, self._targets.scale
+        losses = np.zeros((len(self._rates), 1))
         _loss(batch.layout, returns, shift, scale, before.outputs, losses)
         return {"critic_loss": losses[:, 0]}
 

@@ -26,6 +26,7 @@ class PerStepValue(Value):
         return in_reward_units(batch.layout, np.ascontiguousarray(outputs), shift, scale)
 
     def _learn(self, before: Evaluated, returns: np.ndarray) -> None:
+        """`predict` has taken the steps already, and now they count."""
         self._before_batch = None
 
     def state(self) -> State:
