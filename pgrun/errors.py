@@ -20,5 +20,5 @@ def suggest(wrong: str, choices: Iterable[str], otherwise: str | None = None) ->
 
 
 def missing_extra(what: str, extra: str) -> UsageError:
-    command = f'{for_shell(sys.executable)} -m pip install ".[{extra}]"'
+    command = f'{for_shell(sys.executable)} -m pip install -e ".[{extra}]"'
     return UsageError(f"{what} needs the {extra} extra. In pgrun's folder, run: {command}")

@@ -87,7 +87,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(refusal, line, expected):
 
 def test_a_missing_extra_is_named():
     code = "import sys; sys.modules['Box2D'] = None; from pgrun.cli.main import main; sys.stderr = sys.stdout; main(['env=lunarlander'])"
-    assert '-m pip install ".[box2d]"' in python(code)
+    assert '-m pip install -e ".[box2d]"' in python(code)
 
 
 def test_an_unwritable_directory(refusal):

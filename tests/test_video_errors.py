@@ -11,5 +11,5 @@ def test_an_mp4_without_ffmpeg_is_refused_with_the_fix(train, refusal, monkeypat
     monkeypatch.setattr("imageio_ffmpeg._utils._get_ffmpeg_exe", lambda: None)
     assert "needs ffmpeg" in refusal(line)
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    assert 'pip install ".[video]"' in refusal(line)
+    assert 'pip install -e ".[video]"' in refusal(line)
     assert not Path("film.mp4").exists()

@@ -144,7 +144,7 @@ class Display:
 
     def note_compiling(self) -> None:
         if not is_quiet.get():
-            self.say_once("Compiling. This happens only once, and takes a few seconds.")
+            self.say_once("Compiling for a few seconds. Later runs of this kind start at once.")
         self._is_compiling = True
 
     def give_up(self, run: Run) -> None:

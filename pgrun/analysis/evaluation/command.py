@@ -50,10 +50,8 @@ def evaluate(
         results, failed = _save_each(evaluator, runs)
         typed = "".join(f", {key}={spelled(value)}" for key, value in changes.items())
         kind = "greedy" if greedy else "sampled"
-        print(
-            "\n" * bool(index)
-            + f"{episodes} episodes with {kind} actions, from checkpoint {options.checkpoint}{typed}"
-        )
+        played = f"{episodes} episode{'s' * (episodes > 1)} with {kind} actions"
+        print("\n" * bool(index) + f"{played}, from checkpoint {options.checkpoint}{typed}")
         print(describe(root, results, failed))
         failures = max(failures, len(failed))
     if failures:

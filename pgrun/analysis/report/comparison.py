@@ -218,7 +218,7 @@ class Comparison:
         reading = "a clear lead" if chance >= 0.975 else "which is not a clear lead"
         return (
             f"Best{among}: {self.label(best)}. "
-            f"It is ahead of the runner-up in {chance:.0%} of bootstrap draws, {reading}."
+            f"It is ahead of the runner-up in {chance:.0%} of bootstrap resamples, {reading}."
         )
 
 
