@@ -30,7 +30,9 @@ class Timing:
 def with_examples() -> dict[str, str]:
     """The variables under which a command can import pixels.py and the examples."""
     folders = PEERS.parent, PEERS.parents[1] / "examples"
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    path = os.pathsep.join(map(str, folders))
+    # Python's own cache must be warm too, as pip leaves it for the peers.
+    return os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def timed(
