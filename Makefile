@@ -24,7 +24,7 @@ lint: .venv-dev/.installed ## Check style and types
 bench: $(VENV)/.box2d .venv-peers/.installed ## Time pgrun beside its peers (about 25 minutes)
 	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(ROWS)
 
-race: $(VENV)/.mujoco .venv-peers/.installed ## Time to a score, beside PPO and TRPO (about 50 minutes)
+race: $(VENV)/.mujoco .venv-peers/.installed ## Time to a score, beside PPO and TRPO (about 40 minutes)
 	$(BIN)/python benchmarks/race.py --peers .venv-peers/bin/python $(ROWS)
 
 board: $(VENV)/.installed ## Open the curves in TensorBoard
