@@ -24,7 +24,8 @@ is_resuming = ContextVar("is_resuming", default=False)
 
 # Typed settings that the trials depend on, but that may hold secrets, as a database's URL does.
 _PRIVATE = (
-    r"""\+*hydra\.(job\.env_|searchpath|sweeper\b.*storage *[=:](?! *(null\b|['"]?sqlite:)))"""
+    r"\+*hydra\.(job\.env_|searchpath"
+    r"""|sweeper\b.*storage *[=:](?! *(null *($|[,}])|['"]?sqlite:)))"""
 )
 
 
