@@ -9,8 +9,8 @@ from pgrun.errors import UsageError
 from pgrun.version import VERSION
 
 if TYPE_CHECKING:
-    from pgrun.analysis.trained_policy import TrainedPolicy
-    from pgrun.cli.outcome import RunResult
+    from pgrun.runner.results import RunResult
+    from pgrun.saved.trained_policy import TrainedPolicy
 
 __version__ = VERSION
 __all__ = ["UsageError", "evaluate", "load", "report", "train"]
@@ -39,7 +39,7 @@ def train(
     Bad settings raise UsageError. A run that fails has status "failed" and an `error`.
     Calls from several threads take turns: Hydra, torch and Numba keep state for the whole process.
     """
-    from pgrun.config.imports import working_directory_importable
+    from pgrun.plugins.imports import working_directory_importable
 
     with _turns.setdefault(os.getpid(), threading.RLock()), working_directory_importable():
         from pgrun.cli.python import train_from_python
@@ -49,10 +49,10 @@ def train(
 
 def report(runs: Any, **options: Any) -> Any:
     """Compare the results of `train`, or run directories, as `pgrun report` does."""
-    from pgrun.config.imports import working_directory_importable
+    from pgrun.plugins.imports import working_directory_importable
 
     with working_directory_importable():
-        from pgrun.analysis.report.python import report_from_python
+        from pgrun.reports.python import report_from_python
 
         return report_from_python(runs, **options)
 
@@ -64,10 +64,10 @@ def load(
 
     It needs no environment. A network of your own is imported only with `trust=True`.
     """
-    from pgrun.config.imports import working_directory_importable
+    from pgrun.plugins.imports import working_directory_importable
 
     with working_directory_importable():
-        from pgrun.analysis.trained_policy import load_policy
+        from pgrun.saved.trained_policy import load_policy
 
         return load_policy(directory, str(checkpoint), trust)
 
@@ -87,7 +87,7 @@ def evaluate(
     `runs` are results of `train`, or directories. `changes` are `env.*` settings by dotted key.
     `against` lists "random" and functions from an observation to an action.
     """
-    from pgrun.config.imports import working_directory_importable
+    from pgrun.plugins.imports import working_directory_importable
 
     with _turns.setdefault(os.getpid(), threading.RLock()), working_directory_importable():
         from pgrun.cli.python_evaluate import evaluate_from_python

@@ -3,7 +3,7 @@ from hypothesis import settings
 
 import pgrun
 from pgrun.cli.main import main
-from pgrun.system.numerics import repeatable_numerics
+from pgrun.plugins.generators import repeatable_numerics
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

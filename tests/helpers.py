@@ -12,7 +12,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from pgrun.cli.compose import Composer, own_hydra_state, settings_of, task_tree
+from pgrun.config.compose import Composer, own_hydra_state, settings_of, task_tree
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.system.processes import Cores
 from pgrun.training.population import Population

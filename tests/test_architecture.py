@@ -8,8 +8,8 @@ from helpers import ROOT, python
 
 # A module may import only from its own entry or earlier ones. The longest name that fits counts.
 ORDER = """
-    text errors version state config kernels system store envs config.checks
-    rollout.batch policy rollout updates estimator training sweep analysis cli
+    text errors caller version state config kernels plugins system store envs config.checks
+    rollout.batch policy rollout updates estimator plugins.estimator training reports saved runner cli
     __init__ __main__
 """.split()  # noqa: SIM905
 UNAWARE = {
@@ -19,7 +19,7 @@ UNAWARE = {
     "rollout": {"pgrun.store"},
     "updates": {"pgrun.store", "gymnasium"},
     "estimator": {"pgrun.store", "gymnasium"},
-    "analysis": {"pgrun.training"},
+    "reports": {"pgrun.training"},
 }
 SOURCES = sorted((ROOT / "pgrun").rglob("*.py"))
 
@@ -45,7 +45,9 @@ def rank(name):
 
 def forbidden_imports(module, source):
     package = module.split(".")[1]
-    unaware = UNAWARE.get(package, set()) | (set() if package == "cli" else {"hydra", "omegaconf"})
+    unaware = UNAWARE.get(package, set()) | (
+        set() if package in ("config", "runner", "cli") else {"hydra", "omegaconf"}
+    )
     return [
         name
         for name in imports(source)
@@ -63,8 +65,8 @@ def test_imports_point_one_way(path):
 @pytest.mark.parametrize(
     "line",
     [
-        "from pgrun import sweep",
-        "import pgrun.sweep.jobs",
+        "from pgrun import runner",
+        "import pgrun.runner.plan",
         "from pgrun import store",
         "import pgrun",
     ],

@@ -8,9 +8,9 @@ from helpers import assert_same_run
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from pgrun.cli import study
-from pgrun.cli.compose import Composer, own_hydra_state
-from pgrun.cli.launchers import prepare_launch
+from pgrun.config.compose import Composer, own_hydra_state
+from pgrun.runner import study
+from pgrun.runner.launchers import prepare_launch
 
 BEST = "optimization_results.yaml"
 STUDY = (

@@ -16,7 +16,7 @@ import yaml
 from helpers import PGRUN, ROOT, python, settings_for, shell, summary
 
 import pgrun
-from pgrun.sweep.jobs import EnvCatalogue, Job, runs_of
+from pgrun.runner.plan import EnvCatalogue, Job, runs_of
 
 REFUSALS = {
     "gama=0.9": "Did you mean gamma?",
@@ -303,6 +303,6 @@ def test_the_template_works_from_its_own_folder():
 
 
 def test_without_a_terminal_progress_is_plain_lines(command, monkeypatch):
-    monkeypatch.setattr("pgrun.sweep.progress._PLAIN_LINE_SECONDS", 0)
+    monkeypatch.setattr("pgrun.runner.progress._PLAIN_LINE_SECONDS", 0)
     _, output, errors = command("episodes=16 plot=false")
     assert "100% 16 episodes, return" in output and "\r" not in output + errors

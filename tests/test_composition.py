@@ -16,9 +16,9 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from pgrun.cli.compose import Composer, own_hydra_state
-from pgrun.cli.hydra_internals import ConfigLoaderImpl
 from pgrun.cli.job_configs import JobConfigs, SweptJob
+from pgrun.config.compose import Composer, own_hydra_state
+from pgrun.config.hydra_internals import ConfigLoaderImpl
 
 QUICK = "updates=1 episodes_per_update=2 cores=1"
 FILES = {

@@ -12,11 +12,11 @@ from helpers import settings_for
 from msgspec.structs import replace
 
 from pgrun.errors import UsageError
+from pgrun.plugins.generators import globals_preserved, seed_globals
+from pgrun.runner import execute, gpus
+from pgrun.runner.plan import EnvCatalogue
+from pgrun.runner.populations import Piece, plan_pieces
 from pgrun.store.run import Run
-from pgrun.sweep import gpus, scheduler
-from pgrun.sweep.jobs import EnvCatalogue
-from pgrun.sweep.planning import Piece, plan_pieces
-from pgrun.system.generators import globals_preserved, seed_globals
 from pgrun.system.processes import Cores
 
 SCREENS = "env=gym env.id=test_images:Spot +env.kwargs.shape=[84,84,3] net=conv"
@@ -107,7 +107,7 @@ def test_cpu_jobs_start_beside_gpu_jobs_and_each_card_takes_one():
     devices = ["cuda:0", "cuda:0", "cuda:1", "cpu", "cpu", "cpu"]
     pieces = [Piece(runs_of("experiment=plain"), device) for device in devices]
     stop, busy = SimpleNamespace(flag=ctypes.c_bool()), []
-    queue = scheduler._Scheduler(pieces, Cores(4, "fork", may_spawn=True), stop, None)
+    queue = execute._Scheduler(pieces, Cores(4, "fork", may_spawn=True), stop, None)
     while piece := queue._next_piece(busy):
         busy.append(piece)
     started = [(piece.device, queue._launcher(piece).start_method) for piece in busy]

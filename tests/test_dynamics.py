@@ -11,8 +11,8 @@ from gymnasium.utils.env_checker import check_env
 from helpers import population_for, python, set_parameters, settings_for
 
 from pgrun.envs import integer, normal, register, uniform
+from pgrun.envs.builtin import COMPILED
 from pgrun.envs.catalogue import inspect_env
-from pgrun.envs.compilable import COMPILED
 from pgrun.errors import UsageError
 from pgrun.kernels.link import kernel
 

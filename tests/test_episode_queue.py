@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pgrun.rollout.base import Request
-from pgrun.rollout.episode_queue import EpisodeQueue, QueueCounts
+from pgrun.rollout.gym_player import EpisodeQueue, QueueCounts
 
 
 @given(st.integers(1, 60), st.integers(1, 3), st.integers(2, 4), st.integers(0, 10**6))

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import pgrun
-from pgrun.analysis.evaluation import sharing
-from pgrun.analysis.evaluation.episodes import play_policy
+from pgrun.saved import sharing
+from pgrun.saved.episodes import play_policy
 from pgrun.system.processes import Cores
 
 LINE = "experiment=plain env=gym env.id=test_evaluation:Stall updates=1 episodes_per_update=2"
@@ -214,7 +214,7 @@ def test_each_result_is_saved_without_waiting_for_the_rest(train, set_cores, mon
             time.sleep(0.01)
         return play_policy(saved, *arguments)
 
-    monkeypatch.setattr("pgrun.analysis.evaluation.result.play_policy", play_in_turn)
+    monkeypatch.setattr("pgrun.saved.evaluation.play_policy", play_in_turn)
     pgrun.evaluate(runs, episodes=2)
     assert was_saved.exists()
 

@@ -7,9 +7,9 @@ import pytest
 from helpers import csv_rows
 from written_runs import closing_table, column, run_report, write_run
 
-from pgrun.analysis.report.comparison import compare
-from pgrun.analysis.report.curves import History
-from pgrun.analysis.report.options import Options
+from pgrun.reports.history import History
+from pgrun.reports.options import Options
+from pgrun.reports.ranking import compare
 from pgrun.store.directory import find_runs
 
 

@@ -11,11 +11,11 @@ from fake_gpu import FakeGpu
 from helpers import BASELINES, settings_for
 from msgspec.structs import replace
 
+from pgrun.runner.populations import Piece
+from pgrun.runner.worker import train_piece
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.run import Run
 from pgrun.store.tables import read_table
-from pgrun.sweep.planning import Piece
-from pgrun.sweep.worker import train_piece
 from pgrun.system.processes import Cores
 
 CPU, GPU = "cpu", "cuda:0"

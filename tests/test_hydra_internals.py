@@ -4,14 +4,18 @@ import re
 
 from helpers import ROOT, python
 
-from pgrun.cli.hydra_internals import ConfigLoaderImpl, basic_sweeper, file_config_source
+from pgrun.config.hydra_internals import ConfigLoaderImpl, basic_sweeper, file_config_source
 
 BASES = (ConfigLoaderImpl, basic_sweeper.BasicSweeper, file_config_source.FileConfigSource)
 
 
 def test_no_other_file_uses_a_private_name():
     inherited = {name for base in BASES for name in dir(base)}
-    for path in (*ROOT.glob("pgrun/cli/*.py"), *ROOT.glob("hydra_plugins/*/*.py")):
+    for path in (
+        *ROOT.glob("pgrun/c[lo]*/*.py"),
+        *ROOT.glob("pgrun/runner/*.py"),
+        *ROOT.glob("hydra_plugins/*/*.py"),
+    ):
         text = path.read_text()
         own = re.findall(r"(?:def |self\.(?=[\w., ]+(?::.*)? = ))(_\w+)", text)
         used = re.findall(r"(?:[.\"]|def |import |[(,] ?(?=\w+=))(_[a-z]\w*[a-z])\b", text)
@@ -21,5 +25,5 @@ def test_no_other_file_uses_a_private_name():
 def test_other_hydra_programs_import_nothing_heavy():
     code = "import sys, hydra.core.plugins as p; p.Plugins.instance(); print(*sys.modules)"
     loaded = set(python(code).split())
-    assert "pgrun.cli.hydra_internals" in loaded
-    assert not loaded & {"torch", "numba", "gymnasium", "msgspec", "pgrun.cli.compose"}
+    assert "pgrun.config.hydra_internals" in loaded
+    assert not loaded & {"torch", "numba", "gymnasium", "msgspec", "pgrun.config.compose"}

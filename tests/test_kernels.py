@@ -9,7 +9,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgrun.envs.action_spaces import ActionAdapter
+from pgrun.envs.actions import ActionAdapter
 from pgrun.estimator.returns import reward_to_go
 from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, each_episode, each_run
 from pgrun.kernels.link import kernel
@@ -19,7 +19,7 @@ from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.network import Architecture
 from pgrun.policy.normaliser import Normaliser
 from pgrun.policy.torch_distribution import Distribution
-from pgrun.policy.torch_mlp import TorchMlp
+from pgrun.policy.torch_network import TorchMlp
 from pgrun.updates.optimisers import Optimiser, norms
 
 lengths = st.lists(st.integers(0, 300), min_size=1, max_size=5).filter(any).map(np.array)

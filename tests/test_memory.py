@@ -12,7 +12,7 @@ from torch import nn
 
 import pgrun
 from pgrun.kernels.each import Layout
-from pgrun.policy.compiled_gru import CompiledGru
+from pgrun.policy.gru import CompiledGru
 from pgrun.rollout.batch import Batch
 
 GAMMA, UNITS, CUE_CHANCES = 0.8, 3, {-1: 0.3, 1: 0.7}

@@ -10,8 +10,8 @@ import pytest
 from helpers import csv_rows, summary
 
 import pgrun
-from pgrun.envs import factories
-from pgrun.envs.factories import id_for
+from pgrun.envs import making
+from pgrun.envs.making import id_for
 
 SHORT = {"updates": 1, "episodes_per_update": 2, "plot": False}
 CELL = """
@@ -114,7 +114,7 @@ def test_a_function_must_make_a_new_environment_each_time():
 def test_another_process_loads_the_policy_but_cannot_play(refusal, monkeypatch):
     settings = SHORT | {"output_dir": "run", "env.kwargs.demand": 7}
     assert pgrun.train(settings, env=notebook()["Kiosk"])[0].final_return == 7
-    monkeypatch.setattr(factories, "_local", {})
+    monkeypatch.setattr(making, "_local", {})
     assert pgrun.load("run").act(0) in (0, 1)
     for line in ("eval run", "resume run updates=2", "variance run"):
         assert "top level of a module" in refusal(line)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from written_runs import column, run_report, write_run
 
-from pgrun.analysis import statistics
+from pgrun.reports import statistics
 
 
 @pytest.fixture

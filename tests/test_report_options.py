@@ -10,9 +10,9 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from written_runs import closing_table, column, run_report, write_run
 
-from pgrun.analysis.report.labels import short_values
-from pgrun.analysis.report.python import report_from_python as report
 from pgrun.errors import UsageError
+from pgrun.reports.labels import short_values
+from pgrun.reports.python import report_from_python as report
 from pgrun.store.directory import record_command
 
 

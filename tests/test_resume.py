@@ -308,7 +308,7 @@ def test_a_closed_pipe_does_not_stop_training(train, monkeypatch):
         if "%" in text:
             raise BrokenPipeError
 
-    monkeypatch.setattr("pgrun.sweep.progress._PLAIN_LINE_SECONDS", 0)
+    monkeypatch.setattr("pgrun.runner.progress._PLAIN_LINE_SECONDS", 0)
     monkeypatch.setattr("pgrun.text.print", closed, raising=False)
     assert train("episodes=16")[0].status == "finished"
 

@@ -8,9 +8,10 @@ import pytest
 from helpers import population_for, settings_for
 from numba.core import event
 
-from pgrun.envs import Dynamics, exponential, poisson, register, tables
+from pgrun.envs import Dynamics, exponential, poisson, register
+from pgrun.envs.builtin import tables
 from pgrun.envs.catalogue import inspect_env
-from pgrun.envs.parameters import with_changes
+from pgrun.envs.dynamics import with_changes
 from pgrun.errors import UsageError
 from pgrun.kernels.link import kernel
 from pgrun.store.tables import read_table

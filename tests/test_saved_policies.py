@@ -11,7 +11,7 @@ import toys
 from helpers import csv_rows, population_for, python, set_parameters
 
 import pgrun
-from pgrun.analysis.variance import noise_of
+from pgrun.saved.variance import noise_of
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.training.snapshots import Snapshots
 

@@ -18,8 +18,7 @@ import pgrun
 from pgrun.config.schema import parse_settings, to_dict
 from pgrun.store import directory
 from pgrun.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from pgrun.store.run import FORMAT, Run, format_of, read_run
-from pgrun.store.settings_text import differing_keys
+from pgrun.store.run import FORMAT, Run, differing_keys, format_of, read_run
 
 SHOP = "experiment=plain env=gym env.id=argued:Shop-v0 cores=1"
 LOOKALIKES = ["0", "1e3", "inf", ".inf", "null", "no", "~", "2001-01-01", "1:30", "${lr}", "<<", ""]

@@ -50,7 +50,7 @@ def test_a_sweep_trains_and_is_evaluated_as_in_one_process(spawned, command, tra
 
     assert command(f"{LINE} num_seeds=2 output_dir=sweep")[0] == 0
     assert command("eval sweep --trust --episodes 5 --against my_pole:left")[0] == 0
-    assert spawned == ["sweep.worker"] * 2 + ["analysis.evaluation.sharing"] * 2
+    assert spawned == ["runner.worker"] * 2 + ["saved.sharing"] * 2
     for seed, run in enumerate(alone):
         assert_same_run(run.directory, f"sweep/seed_{seed}")
         result = json.loads(Path(f"sweep/seed_{seed}/eval.json").read_text())

@@ -10,12 +10,12 @@ from hydra.types import RunMode
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgrun.cli.compose import Composer, own_hydra_state
-from pgrun.cli.launchers import prepare_launch
+from pgrun.config.compose import Composer, own_hydra_state
 from pgrun.kernels.randomness import TRAINING, derived_seed
+from pgrun.runner.launchers import prepare_launch
+from pgrun.runner.plan import EnvCatalogue, job_name
+from pgrun.runner.populations import plan_pieces, populations
 from pgrun.store.run import Run
-from pgrun.sweep.jobs import EnvCatalogue, job_name
-from pgrun.sweep.planning import plan_pieces, populations
 
 SMALL = "-m experiment=plain episodes=16 lr=0.01,0.02 num_seeds=2 plot=false"
 

@@ -7,7 +7,7 @@ from helpers import NETWORKS, csv_rows, objective_of, population_for
 from torch.distributions import Categorical, Normal, kl_divergence
 
 from pgrun.kernels.each import Layout
-from pgrun.policy.divergence import mean_kl
+from pgrun.policy.distribution import mean_kl
 from pgrun.policy.torch_distribution import Distribution
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.tables import read_table

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch import nn
 
-from pgrun.system.packing import pack, unpack
+from pgrun.plugins.packing import pack, unpack
 
 OWN = "experiment=plain cores=1 baseline._target_=test_users_code."
 

@@ -27,8 +27,8 @@ from numpy.random import normal
 
 import pgrun
 from pgrun.envs import Dynamics, register
+from pgrun.envs.actions import flat_mask
 from pgrun.envs.catalogue import inspect_env
-from pgrun.envs.masks import flat_mask
 from pgrun.kernels.link import kernel
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.tables import read_table

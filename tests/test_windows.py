@@ -16,7 +16,7 @@ from helpers import assert_same_run
 
 from pgrun import text
 from pgrun.store import files
-from pgrun.store.log_checks import check_logs
+from pgrun.store.logs import check_logs
 from pgrun.system.processes import Child, Cores
 from pgrun.training import recorder
 

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from pgrun.store import markers
+from pgrun.store import locks
 from pgrun.store.directory import holding
 
 pytest.importorskip("fcntl", reason="Windows always has locks")
@@ -20,7 +20,7 @@ MARKER = Path("run/.pgrun.lock.owner")
 @pytest.fixture(autouse=True)
 def flock(monkeypatch):
     monkeypatch.setattr("fcntl.flock", mock := Mock(side_effect=OSError(errno.ENOSYS, "no")))
-    monkeypatch.setattr(markers, "_BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.02)
     return mock
 
 
@@ -33,7 +33,7 @@ def test_it_starts_and_resumes(train, command, flock, code):
 
 @pytest.mark.parametrize("left", ["", "elsewhere\n7\n3", f"{platform.node()}\n{2**30}\n3"])
 def test_a_dead_jobs_marker_is_taken_over(train, command, monkeypatch, left):
-    monkeypatch.setattr(markers, "_SILENT_SECONDS", 0.05)
+    monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.05)
     train(RUN)
     MARKER.write_text(left)
     assert command("resume run episodes=3")[0] == 0 and not MARKER.exists()

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import environment
 
-from pgrun.config.imports import locate, working_directory_importable
 from pgrun.config.schema import Plugin
+from pgrun.plugins.imports import locate, working_directory_importable
 
 STRAY = "open(__file__ + '.ran', 'w').close()\nraise ImportError\n"
 # Optional imports of torch and others, and libraries that are installed.

@@ -6,7 +6,7 @@ import yaml
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from pgrun.cli.hydra_internals import file_config_source, read_header, with_yaml_suffix
+from pgrun.config.hydra_internals import file_config_source, read_header, with_yaml_suffix
 from pgrun.errors import UsageError
 
 _TUNED = "experiment/tuned/"

@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 
-from pgrun.cli.hydra_internals import basic_sweeper
+from pgrun.config.hydra_internals import basic_sweeper
 from pgrun.errors import UsageError
 
 

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from pgrun.cli import study
-from pgrun.cli.compose import config_options, resolving
-from pgrun.cli.hydra_internals import unresolved
+from pgrun.config.compose import config_options, resolving
+from pgrun.config.hydra_internals import unresolved
 from pgrun.errors import UsageError
+from pgrun.runner import study
 from pgrun.store import directory
-from pgrun.store.run import CONFIG, Run, read_run
-from pgrun.store.settings_text import differing_keys
+from pgrun.store.run import CONFIG, Run, differing_keys, read_run
 from pgrun.text import for_shell, shown_path, typed_path
 
 _DEFAULT = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pgrun.analysis.evaluation.command import evaluate
 from pgrun.errors import UsageError
+from pgrun.saved.command import evaluate
 
 _MOST_TASKS = 1000
 
@@ -16,7 +16,10 @@ def evaluate_typed(settings: Sequence[str], **options: Any) -> None:
 
 def _tasks(arguments: Sequence[str]) -> list[dict[str, Any]]:
     """One for each combination of the listed values."""
-    from pgrun.cli.compose import Composer, own_hydra_state  # which a plain eval need not wait for
+    from pgrun.config.compose import (  # which a plain eval need not wait for
+        Composer,
+        own_hydra_state,
+    )
 
     with own_hydra_state():
         composer, choices = Composer(), {}

@@ -12,9 +12,9 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
-from pgrun.cli.compose import Composer, Tree, job_environment, literal, task_tree, written_tree
-from pgrun.cli.hydra_internals import get_overrides_dirname, unresolved
-from pgrun.cli.hydra_settings import refuse_swept
+from pgrun.config.compose import Composer, Tree, job_environment, literal, task_tree, written_tree
+from pgrun.config.hydra_internals import get_overrides_dirname, unresolved
+from pgrun.config.hydra_settings import refuse_swept
 from pgrun.config.schema import flat_items
 
 

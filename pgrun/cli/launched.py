@@ -16,15 +16,15 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from pgrun.cli.compose import Composer, own_hydra_state
-from pgrun.cli.hydra_internals import value_or_error
-from pgrun.cli.launchers import cores_per_job, plugin_name, prepare_launch
-from pgrun.config.imports import working_directory_importable
+from pgrun.config.compose import Composer, own_hydra_state
+from pgrun.config.hydra_internals import value_or_error
 from pgrun.errors import UsageError
+from pgrun.plugins.imports import working_directory_importable
+from pgrun.runner.execute import train_runs
+from pgrun.runner.launchers import cores_per_job, plugin_name, prepare_launch
+from pgrun.runner.plan import EnvCatalogue
 from pgrun.store.directory import JOB_LOCK, holding
 from pgrun.store.run import Run, read_run, run_paths, setting_folder
-from pgrun.sweep.jobs import EnvCatalogue
-from pgrun.sweep.scheduler import train_runs
 from pgrun.system.processes import usable_cores
 
 

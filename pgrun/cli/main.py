@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
-from pgrun.config.imports import working_directory_importable
 from pgrun.errors import UsageError, suggest
-from pgrun.system.startup import imports_are_done, prepare_process
+from pgrun.plugins.imports import working_directory_importable
+from pgrun.system.processes import imports_are_done, prepare_process
 
 if TYPE_CHECKING:
-    from pgrun.cli.outcome import RunResult
+    from pgrun.runner.results import RunResult
 
 _FAILED, _REFUSED = 1, 2
 _ANALYSES = {
     "eval": "pgrun.cli.evaluate:evaluate_typed",
-    "report": "pgrun.analysis.report.command:report",
-    "variance": "pgrun.analysis.variance:compare_estimators",
-    "export": "pgrun.analysis.export:export",
+    "report": "pgrun.reports.sweep:report",
+    "variance": "pgrun.saved.variance:compare_estimators",
+    "export": "pgrun.saved.export:export",
 }
 
 
@@ -63,7 +63,7 @@ def _train(arguments: Sequence[str]) -> "list[RunResult]":
         )
 
     with working_directory_importable():
-        from pgrun.cli.train import show_settings, train
+        from pgrun.runner.train import show_settings, train
 
         if options.cfg:
             show_settings(options)
@@ -78,7 +78,7 @@ def _status(results: "Sequence[RunResult]") -> int:
 def _run_command(command: str, options: argparse.Namespace) -> int:
     with working_directory_importable():
         if command == "resume":
-            from pgrun.cli.resume import resume
+            from pgrun.runner.resume import resume
 
             return _status(resume(options))
         analyse = pkgutil.resolve_name(_ANALYSES[command])

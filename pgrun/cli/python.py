@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pgrun.caller import quietly
 from pgrun.cli.options import train_parser
-from pgrun.cli.outcome import RunResult
 from pgrun.cli.python_values import arguments_for, dotted, plain, swept_values
-from pgrun.cli.train import show_settings, train
-from pgrun.envs.factories import id_for
+from pgrun.envs.making import id_for
 from pgrun.errors import UsageError
-from pgrun.system.quiet import quietly
+from pgrun.runner.results import RunResult
+from pgrun.runner.train import show_settings, train
 
 # Advice that is meant for the command line, and what it comes to in Python.
 _IN_PYTHON = [

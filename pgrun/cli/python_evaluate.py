@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pgrun.analysis.evaluation.command import runs_to_evaluate
-from pgrun.analysis.evaluation.result import Evaluator, Options
-from pgrun.analysis.evaluation.rules import Given, rules_of
-from pgrun.analysis.evaluation.sharing import cores_for, played_ahead
-from pgrun.cli.outcome import RunResult
 from pgrun.cli.python import in_python
 from pgrun.cli.python_values import dotted, plain
 from pgrun.errors import UsageError
+from pgrun.runner.results import RunResult
+from pgrun.saved.command import runs_to_evaluate
+from pgrun.saved.evaluation import Evaluator, Options
+from pgrun.saved.rules import Given, rules_of
+from pgrun.saved.sharing import cores_for, played_ahead
 from pgrun.store.directory import existing
 
 

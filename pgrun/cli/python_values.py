@@ -9,10 +9,9 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from pgrun.config.fingerprints import import_name
-from pgrun.config.messages import unknown_setting
-from pgrun.config.schema import MAX_RUNS, Settings
+from pgrun.config.schema import MAX_RUNS, Settings, unknown_setting
 from pgrun.errors import UsageError
+from pgrun.plugins.digests import import_name
 
 _KEY = re.compile(r"\+{0,2}[A-Za-z_][\w./@-]*", re.ASCII)
 # Text that needs no quotes, which would otherwise end up in the names of a sweep's folders.

@@ -12,23 +12,23 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, env_override
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from pgrun.cli.compose import literal, settings_of
+from pgrun.caller import announce
 from pgrun.cli.destination import Destination
-from pgrun.cli.hydra_internals import Callbacks, unresolved, value_or_error
 from pgrun.cli.job_configs import JobConfigs, SweptJob
 from pgrun.cli.launched import JobFailedError, LaunchedJobs, score
-from pgrun.cli.launchers import job_return
-from pgrun.config.imports import working_directory_importable
+from pgrun.config.compose import literal, settings_of
+from pgrun.config.hydra_internals import Callbacks, unresolved, value_or_error
 from pgrun.config.schema import MAX_RUNS
-from pgrun.config.sources import JOB_VARIABLES
 from pgrun.errors import UsageError
+from pgrun.plugins.digests import JOB_VARIABLES
+from pgrun.plugins.imports import working_directory_importable
+from pgrun.runner.execute import train_runs
+from pgrun.runner.launchers import job_return
+from pgrun.runner.plan import EnvCatalogue, Job, job_name, runs_of
+from pgrun.runner.populations import check_devices
+from pgrun.runner.progress import banner
 from pgrun.store.run import Run
-from pgrun.sweep.jobs import EnvCatalogue, Job, job_name, runs_of
-from pgrun.sweep.planning import check_devices
-from pgrun.sweep.progress import banner
-from pgrun.sweep.scheduler import train_runs
 from pgrun.system.processes import Cores, usable_cores
-from pgrun.system.quiet import announce
 
 Variables = tuple[tuple[str, str], ...]  # a job's hydra.job.env_set
 

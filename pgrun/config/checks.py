@@ -3,11 +3,11 @@
 from itertools import pairwise
 
 from pgrun.config import schema
-from pgrun.config.imports import locate
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
-from pgrun.config.sources import source_digests
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
+from pgrun.plugins.digests import source_digests
+from pgrun.plugins.imports import locate
 
 MAX_LINEAR_OBSERVATION_SIZE = 1024
 _MOST_FROM_CONVOLUTIONS = 8192

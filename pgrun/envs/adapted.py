@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from pgrun.envs.dynamics import Dynamics
-from pgrun.envs.parameters import as_record
+from pgrun.envs.dynamics import Dynamics, as_record
 from pgrun.kernels.link import Function, inlined
 
 

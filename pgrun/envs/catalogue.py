@@ -8,16 +8,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from pgrun.config.fingerprints import fingerprint
 from pgrun.config.schema import SUCCESS, EnvSettings
-from pgrun.envs.action_spaces import ActionAdapter
-from pgrun.envs.actions import Actions
-from pgrun.envs.compilable import COMPILED, class_name, dynamics_for
+from pgrun.envs.actions import ActionAdapter, Actions
+from pgrun.envs.builtin import COMPILED, class_name, dynamics_for
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
 from pgrun.envs.making import Env, layers, made_at_random, make_env, unregistered_factory
 from pgrun.envs.observations import observation_shape
 from pgrun.envs.saved_spaces import Spaces
-from pgrun.system.generators import globals_preserved
+from pgrun.plugins.digests import fingerprint
+from pgrun.plugins.generators import globals_preserved
 
 # For those of Gymnasium's own that register no limit, such as CliffWalking, which can be endless.
 GYMNASIUM_EPISODE_LIMIT = 1000

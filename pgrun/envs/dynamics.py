@@ -2,16 +2,15 @@
 
 import collections
 import dataclasses
+import keyword
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from pgrun.envs import masks
-from pgrun.envs.action_spaces import ActionAdapter
-from pgrun.envs.parameters import with_changes
-from pgrun.errors import UsageError
+from pgrun.envs.actions import MASK_KEY, ActionAdapter
+from pgrun.errors import UsageError, suggest
 
 ObservationSpace = gym.spaces.Box | gym.spaces.Discrete
 
@@ -109,7 +108,7 @@ class DynamicsEnv(gym.Env[Any, Any]):
         if self.dynamics.mask:
             allowed = np.ones(self._actions.actions.logits, bool)
             self._in_place(self.dynamics.mask, allowed)
-            info[masks.KEY] = allowed.astype(np.int8)
+            info[MASK_KEY] = allowed.astype(np.int8)
         return info
 
     def _in_place(self, function: Callable[..., Any], array: np.ndarray) -> None:
@@ -142,3 +141,49 @@ def register(
         return DynamicsEnv(dynamics, observation_space, action_space, draw, **kwargs)
 
     gym.register(env_id, make, **spec)
+
+
+_KINDS = {"b": "true or false", "i": "a whole number", "f": "a number"}
+_DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
+
+
+def with_changes(defaults: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value takes its default's type, so that changing it compiles nothing."""
+    for name in changes.keys() - defaults.keys():
+        known = suggest(name, defaults) if defaults else "It has none."
+        raise UsageError(f"The environment has no parameter {name}. {known}")
+    return {
+        name: _like(name, default, changes.get(name, default)) for name, default in defaults.items()
+    }
+
+
+def _like(name: str, default: Any, value: Any) -> Any:
+    example = np.asarray(default)
+    if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
+        raise UsageError(f"Rename the parameter {name!r}, which cannot be read as an attribute.")
+    if example.dtype.kind not in _DTYPES:
+        raise UsageError(f"The parameter {name} must be a number, a boolean or an array.")
+    dtype: np.dtype[Any] = np.dtype(_DTYPES[example.dtype.kind])
+    if example.ndim and dtype.kind == "b":  # Numba's records cannot hold an array of those
+        dtype = np.dtype(np.int64)
+    try:
+        given = np.asarray(value)
+        with np.errstate(invalid="ignore"):
+            typed = given.astype(dtype)
+        fits = given.dtype.kind in _DTYPES and given.ndim == example.ndim and (typed == given).all()
+    except (TypeError, ValueError, OverflowError):
+        fits = False
+    if not fits:
+        each = f"a {example.ndim}-dimensional list, each item " * bool(example.ndim)
+        raise UsageError(
+            f"env.kwargs.{name} must be {each}{_KINDS[dtype.kind]}, as its default is."
+        )
+    typed.flags.writeable = False
+    return typed if typed.ndim else typed.item()
+
+
+def as_record(values: Mapping[str, Any]) -> np.ndarray:
+    """One NumPy record, whose fields compiled code reads as attributes."""
+    arrays = {name: np.asarray(value) for name, value in values.items()}
+    dtype = np.dtype([(name, a.dtype, a.shape) for name, a in arrays.items()], align=True)
+    return np.array([tuple(arrays.values())], dtype)

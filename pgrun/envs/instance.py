@@ -1,21 +1,21 @@
 """One open Gymnasium environment: seeding it, and reading its masks, score and state."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from pgrun.config.schema import Settings
+from pgrun.caller import notify
+from pgrun.config.schema import SUCCESS, Settings
+from pgrun.envs.actions import MASK_METHOD, UNUSED_MASK, flat_mask, mask_in
 from pgrun.envs.catalogue import EnvFacts, is_known_stateless
-from pgrun.envs.info import InfoReader
 from pgrun.envs.making import Env, layers, make_env
-from pgrun.envs.masks import METHOD, UNUSED_MASK, flat_mask, mask_in
-from pgrun.envs.observations import as_number
+from pgrun.envs.observations import as_array, as_number
 from pgrun.errors import UsageError
-from pgrun.system.generators import seed_globals
-from pgrun.system.notices import notify
-from pgrun.system.packing import UnsavableError, pack, unpack
+from pgrun.plugins.generators import seed_globals
+from pgrun.plugins.packing import UnsavableError, pack, unpack
 
 OLD_GYM = (
     "reset(seed=None, options=None) must return (observation, info), "
@@ -56,7 +56,11 @@ class Instance:
         self.env, self._facts = make_env(settings.env, settings.seed, **make), facts
         self._layers = list(layers(self.env))
         self._score, self.read_info = self._find_score(), InfoReader(facts.info_keys)
-        method = self.env.get_wrapper_attr(METHOD) if self.env.has_wrapper_attr(METHOD) else None
+        method = (
+            self.env.get_wrapper_attr(MASK_METHOD)
+            if self.env.has_wrapper_attr(MASK_METHOD)
+            else None
+        )
         self._masks = method if callable(method) else None
         self._looked_for_mask = facts.has_mask or not facts.actions.logits
         # Users' code also draws from its spaces, or from an `np_random` that its reset never seeds.
@@ -189,3 +193,43 @@ def _generators(core: Env) -> Iterator[Any]:
             unvisited += space.values() if isinstance(space, gym.spaces.Dict) else space.spaces
         elif isinstance(space, gym.Space):
             yield space.np_random
+
+
+class InfoReader:
+    """Gives a number for each of `keys`, or NaN where an episode has none."""
+
+    def __init__(self, keys: tuple[str, ...]) -> None:
+        self._keys, self._mentioned = keys, {SUCCESS}
+
+    def __call__(self, info: Any) -> list[float]:
+        return [self._number(info or {}, key) for key in self._keys]
+
+    def _number(self, info: Mapping[str, Any], key: str) -> float:
+        if isinstance(value := info.get(key), (float, int)):  # by far the most usual
+            return float(value)
+        if (value := _look_up(info, key)) is None:
+            if key not in self._mentioned:
+                self._mentioned.add(key)
+                notify(
+                    f"An episode ended with no {key} in its info, so its cell in info/{key} is empty. "
+                    f"That info has: {', '.join(map(str, info)) or 'nothing'}."
+                )
+            return math.nan
+        if (
+            isinstance(value, Mapping)
+            or (array := as_array(value)).size != 1
+            or array.dtype.kind not in "biuf"
+        ):
+            if key == SUCCESS:  # nobody asked for it
+                return math.nan
+            shown = " ".join(repr(value).split())[:80]
+            raise UsageError(f"env.log_info takes single numbers, and {key} was {shown}.")
+        return float(array.item())
+
+
+def _look_up(info: Any, key: str) -> Any:
+    """A dotted key also reaches into nested dicts."""
+    if not isinstance(info, Mapping):
+        return None
+    outer, dot, inner = key.partition(".")
+    return _look_up(info.get(outer), inner) if dot and key not in info else info.get(key)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pgrun.envs.action_spaces import Space
 from pgrun.errors import UsageError
 
+Space = spaces.Space[Any]
 Flattener = Callable[[Any], np.ndarray]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from pgrun.config.schema import MAX_PARAMETERS
-from pgrun.envs.action_spaces import Space, leaves_of
+from pgrun.envs.actions import Space, leaves_of
 from pgrun.errors import UsageError
 
 

@@ -33,11 +33,11 @@ class Estimator(Composite):
         self.baseline = make_baseline(context)
         self._loss_term = self._user_weights = None
         if shared.loss.target:  # these need torch
-            from pgrun.estimator.loss_term import LossTerm
+            from pgrun.plugins.estimator import LossTerm
 
             self._loss_term = LossTerm(shared, context.backend.device)
         if shared.weights.target:
-            from pgrun.estimator.user_weights import UserWeights
+            from pgrun.plugins.estimator import UserWeights
 
             self._user_weights = UserWeights(shared, context.backend.device)
         parts = {"baseline": self.baseline, "loss": self._loss_term, "weights": self._user_weights}

@@ -8,7 +8,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -104,3 +104,26 @@ def _even_chunks(steps: int, most: int) -> list[tuple[slice, Layout]]:
     count = -(-steps // most)
     bounds = pairwise(steps * chunk // count for chunk in range(count + 1))
     return [(slice(first, stop), Layout.of_steps(stop - first)) for first, stop in bounds]
+
+
+# Larger observations are deferred, and a critic reads the policy's features in their place.
+LARGE_OBSERVATION = 1024
+
+
+class Deferred:
+    """Stands for the array `make(rows)`, since as float32, images take four times their size.
+
+    Indexing picks some rows, and `np.asarray` makes them.
+    """
+
+    def __init__(self, make: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> None:
+        self._make, self._rows = make, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Deferred":
+        return Deferred(self._make, self._rows[chosen])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self._make(self._rows)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgrun.policy.layers import ACTIVATIONS, dense_layers
+from pgrun.policy.torch_network import ACTIVATIONS, dense_layers
 
 # Filters, kernel size and stride. Large images get those of DQN (Mnih et al., 2015).
 _FOR_SCREENS = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]

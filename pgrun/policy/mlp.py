@@ -122,7 +122,7 @@ class CompiledMlp(Network):
         self.threads.share(job, len(owners), len(inputs) * self.step_cost)
 
     def module(self, run: int) -> "torch.nn.Module":
-        from pgrun.policy.torch_mlp import as_layers
+        from pgrun.policy.torch_network import as_layers
 
         return as_layers(self._architecture, self.parameters[run, self.columns])
 

@@ -11,6 +11,7 @@ import numpy as np
 from pgrun.kernels.link import inlined
 from pgrun.kernels.matmul import IDENTITY, SLOPE, Product, dot_rows, multiply
 from pgrun.kernels.simd import LANES, Matrix
+from pgrun.policy.normaliser import standardise
 
 # How many inputs a layer has, and that number padded; where they lie in a row of `Mlp.values`; and
 # where its weights and biases lie among the parameters.
@@ -157,3 +158,22 @@ def vjp(
     for start in range(0, len(inputs), mlp.block):
         _hidden_layers(mlp, parameters, inputs[start : start + mlp.block])
         _backward(mlp, parameters, slopes[start : start + mlp.block], gradient)
+
+
+MOST_AT_ONCE = 32  # observations
+
+
+class CompiledPolicy(NamedTuple):
+    mlp: Mlp
+    parameters: np.ndarray  # [runs, size]
+    shift: np.ndarray  # the normaliser's
+    scale: np.ndarray
+    inputs: np.ndarray  # room for standardised observations
+
+
+@inlined
+def outputs_for(policy: CompiledPolicy, run: int, seen: np.ndarray, outputs: np.ndarray) -> None:
+    if policy.shift.size:
+        standardise(seen, policy.shift[run], policy.scale[run], policy.inputs)
+        seen = policy.inputs[: len(seen)]
+    forward(policy.mlp, policy.parameters[run], seen, outputs)

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from pgrun.config.imports import instantiate
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.kernels.randomness import POLICY_WEIGHTS
+from pgrun.plugins.generators import seed_plugin
+from pgrun.plugins.imports import instantiate
 from pgrun.policy.conv import Conv
 from pgrun.policy.gru import Gru
-from pgrun.system.generators import seed_plugin
 
 
 def make_module(settings: Settings, env: EnvFacts) -> nn.Module:

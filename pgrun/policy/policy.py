@@ -11,15 +11,39 @@ from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout
 from pgrun.kernels.randomness import POLICY_WEIGHTS, derived_seed
-from pgrun.policy.backend import Backend
-from pgrun.policy.compiled_policy import MOST_AT_ONCE, CompiledPolicy
-from pgrun.policy.deferred import LARGE_OBSERVATION, Deferred
+from pgrun.kernels.threads import Threads
+from pgrun.plugins.generators import globals_preserved
+from pgrun.policy.chunks import LARGE_OBSERVATION, Deferred, InChunks
 from pgrun.policy.mlp import CompiledMlp
+from pgrun.policy.mlp_kernels import MOST_AT_ONCE, CompiledPolicy
 from pgrun.policy.network import Act, Architecture, Network
 from pgrun.policy.normaliser import Normaliser
 from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
-from pgrun.system.generators import globals_preserved
+
+_GPU_CHUNK_SCALE = 8
+
+
+class Backend:
+    """Makes the built-in networks: compiled where that is allowed, and otherwise in torch."""
+
+    def __init__(self, settings: Settings, device: str = "cpu", threads: int = 1) -> None:
+        self.device, self.threads = device, Threads(threads)
+        self.is_compiled = settings.net.compiled and device == "cpu"
+
+    def mlp(self, architecture: Architecture, initial: np.ndarray, constants: int = 0) -> Network:
+        if self.is_compiled:
+            return CompiledMlp(architecture, initial, constants, self.threads)
+        from pgrun.policy.torch_network import TorchMlp
+
+        return TorchMlp(architecture, initial, constants, self.device)
+
+    def in_chunks(self, network: Network, input_size: int) -> Network:
+        if self.device != "cpu":
+            return InChunks(network, input_size, Threads(), _GPU_CHUNK_SCALE)
+        shares_itself = isinstance(network, CompiledMlp)
+        return InChunks(network, input_size, Threads() if shares_itself else self.threads)
+
 
 _CHECKED_STEPS = 64
 
@@ -51,7 +75,7 @@ class Policy:
 
     def _module_network(self, run: Settings, env: EnvFacts, is_compiled: bool) -> Network:
         # These need torch.
-        from pgrun.policy.compiled_gru import LARGEST_COMPILED_MEMORY, CompiledGru
+        from pgrun.policy.gru import LARGEST_COMPILED_MEMORY, CompiledGru
         from pgrun.policy.module_network import ModuleNetwork
         from pgrun.policy.modules import make_module
 

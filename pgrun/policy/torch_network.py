@@ -1,13 +1,16 @@
 """Networks that torch runs and differentiates, on the CPU or a GPU."""
 
 import abc
+import functools
+from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pgrun.kernels.each import Layout, add_rows
-from pgrun.policy.network import Act, Network
+from pgrun.policy.network import Act, Architecture, Network
 from pgrun.state import State
 
 
@@ -106,3 +109,61 @@ def copy_into(tensors: list[Tensor], parameters: np.ndarray) -> None:
     parts = whole.split([tensor.numel() // len(whole) for tensor in tensors], dim=1)
     for tensor, part in zip(tensors, parts, strict=True):
         tensor.copy_(part.reshape(tensor.shape))
+
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": functools.partial(nn.ReLU, inplace=True),
+    "tanh": nn.Tanh,
+}
+
+
+def dense_layers(sizes: list[int], activation: str) -> list[nn.Module]:
+    """A linear layer and its activation, from each size to the next."""
+    pairs = [(nn.Linear(*pair), ACTIVATIONS[activation]()) for pair in pairwise(sizes)]
+    return [layer for pair in pairs for layer in pair]
+
+
+class TorchMlp(TorchNetwork):
+    """Each layer of the whole population is one batched product."""
+
+    def __init__(
+        self, architecture: Architecture, initial: np.ndarray, constants: int, device: str
+    ) -> None:
+        self._architecture, self._activation = architecture, ACTIVATIONS[architecture.activation]()
+        sizes = list(pairwise(architecture.sizes))
+        shapes = [shape for fan_in, units in sizes for shape in ((units, fan_in), (1, units))]
+        tensors = [torch.empty(len(initial), *s, device=device).requires_grad_() for s in shapes]
+        self._layers = list(zip(tensors[::2], tensors[1::2], strict=True))
+        super().__init__(tensors, initial, architecture.sizes[-1], constants)
+        self.step_cost = initial.shape[1]
+
+    def compute(self, inputs: Tensor, layout: Layout) -> Tensor:
+        if len(layout.counts) == 1:
+            return self._layers_on(inputs[None])[0]
+        steps = layout.steps  # they differ between runs, so each is padded to the most
+        is_real = np.arange(steps.max()) < steps[:, None]
+        rows = torch.as_tensor(np.flatnonzero(is_real), device=self._device)
+        padded = inputs.new_zeros(is_real.size, inputs.shape[1]).index_copy_(0, rows, inputs)
+        return (
+            self._layers_on(padded.unflatten(0, is_real.shape)).flatten(0, 1).index_select(0, rows)
+        )
+
+    def _layers_on(self, values: Tensor) -> Tensor:
+        """[runs, steps, inputs] to [runs, steps, outputs]."""
+        for index, (weights, biases) in enumerate(self._layers):
+            values = torch.baddbmm(
+                biases, self._activation(values) if index else values, weights.mT
+            )
+        return values
+
+    def module(self, run: int) -> nn.Module:
+        return as_layers(self._architecture, self.parameters[run])
+
+
+def as_layers(architecture: Architecture, parameters: np.ndarray) -> nn.Module:
+    """One run's network as ordinary layers. Parameters past theirs are ignored."""
+    with torch.random.fork_rng(devices=[]):
+        module = nn.Sequential(*dense_layers(*architecture)[:-1])
+    tensors: list[Tensor] = list(module.parameters())
+    copy_into(tensors, parameters[None, : sum(tensor.numel() for tensor in tensors)])
+    return module

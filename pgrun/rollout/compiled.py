@@ -6,17 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pgrun.caller import notify
 from pgrun.config.schema import ENDLESS_STEPS
+from pgrun.envs.actions import UNUSED_MASK
 from pgrun.envs.adapted import adapt
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.envs.masks import UNUSED_MASK
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import Function, kernel, unchecked
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout, endless_episode
 from pgrun.rollout.batch import Batch, empty_batch, enlarged, join
-from pgrun.rollout.episode_loop import (
+from pgrun.rollout.compiled_episode import (
     BUFFER_IS_FULL,
     ENDLESS,
     Envs,
@@ -26,7 +27,6 @@ from pgrun.rollout.episode_loop import (
     sort_steps,
     step_all,
 )
-from pgrun.system.notices import notify
 
 _STEP_COST = 500  # of sampling and physics, in the multiply-adds that `Threads` counts
 

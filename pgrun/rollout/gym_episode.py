@@ -9,14 +9,14 @@ import gymnasium as gym
 import numpy as np
 
 from pgrun.config.schema import ENDLESS_STEPS
-from pgrun.envs.action_spaces import ActionAdapter
+from pgrun.envs.actions import ActionAdapter
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.instance import OLD_GYM, Instance
 from pgrun.envs.observations import as_number, observation_flattener
 from pgrun.errors import UsageError
 from pgrun.kernels.link import inlined, kernel, unchecked
-from pgrun.policy.compiled_policy import CompiledPolicy, outputs_for
 from pgrun.policy.distribution import Sampler, sample
+from pgrun.policy.mlp_kernels import CompiledPolicy, outputs_for
 from pgrun.rollout.base import endless_episode
 from pgrun.rollout.batch import Batch, enlarged
 

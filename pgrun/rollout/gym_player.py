@@ -1,9 +1,12 @@
-"""A process's share of a Gymnasium environment's episodes, played with its own copy of the policy."""
+"""A process's share of a Gymnasium environment's episodes. Who plays one makes no difference to it."""
 
 import abc
+import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,16 +16,63 @@ from pgrun.envs.instance import Instance
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import kernel
 from pgrun.kernels.randomness import REPLAY
-from pgrun.policy.backend import Backend
+from pgrun.plugins.generators import with_own_generators
 from pgrun.policy.distribution import Sampler
 from pgrun.policy.network import Act
-from pgrun.policy.policy import Policy
+from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episode_keys
 from pgrun.rollout.batch import Batch, empty_batch, on_own_pages
-from pgrun.rollout.episode_queue import EpisodeQueue
 from pgrun.rollout.gym_episode import EpisodeWriter
 from pgrun.state import State
-from pgrun.system.generators import with_own_generators
+
+
+class QueueCounts(ctypes.Structure):
+    """Of one run's batch. Episodes count from 0."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in ("started", "steps_finished", "after_finished", "needed")
+    )
+
+    def restart(self) -> None:
+        self.started = self.steps_finished = self.after_finished = 0
+        self.needed = sys.maxsize  # no later episode can be part of the batch
+
+
+class EpisodeQueue:
+    """`width(index)` is how many to hand out at once. `shared` is a multiprocessing Value of QueueCounts."""
+
+    def __init__(
+        self,
+        request: Request,
+        run: int,
+        width: Callable[[int], int] = lambda _: 1,
+        shared: Any = None,
+    ) -> None:
+        self._size, self._by_steps, self._width = int(request.sizes[run]), request.by_steps, width
+        self._progress = shared.get_obj() if shared else QueueCounts(needed=sys.maxsize)
+        self._lock = shared.get_lock() if shared else contextlib.nullcontext()
+        self._latest = range(0)
+        # Only then can another process finish the batch while this one is in an episode.
+        self.is_overtaken = self._is_overtaken if shared and request.by_steps else None
+
+    def take(self, finished_steps: int) -> range:
+        """The next episodes, given the steps in the latest. Empty once there are enough."""
+        with self._lock:
+            progress = self._progress
+            progress.steps_finished += finished_steps
+            progress.after_finished = max(progress.after_finished, self._latest.stop)
+            if (progress.steps_finished if self._by_steps else progress.started) >= self._size:
+                progress.needed = min(progress.needed, progress.after_finished)
+                return range(0)
+            first = progress.started
+            progress.started = min(first + self._width(first), self._size)
+            self._latest = range(first, progress.started)
+            return self._latest
+
+    def _is_overtaken(self) -> bool:
+        """Whether earlier episodes already have enough steps, so that the latest may be cut short."""
+        return self._latest.start >= self._progress.needed
+
 
 # The instance for each of the episodes that are played together.
 Instances = Callable[[int], Instance]

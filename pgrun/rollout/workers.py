@@ -9,18 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from pgrun.caller import notices_to
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.instance import Instance
 from pgrun.errors import UsageError
+from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
 from pgrun.rollout.batch import Batch, join, on_own_pages
-from pgrun.rollout.episode_queue import EpisodeQueue, QueueCounts
-from pgrun.rollout.gym_player import GymPlayer, Instances, Played, make_player
+from pgrun.rollout.gym_player import (
+    EpisodeQueue,
+    GymPlayer,
+    Instances,
+    Played,
+    QueueCounts,
+    make_player,
+)
 from pgrun.state import State
-from pgrun.system.notices import notices_to
-from pgrun.system.numerics import repeatable_numerics
 from pgrun.system.processes import Child, Cores
 
 # Below this much play, handing out work costs more than it saves.

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.directory import new_directory
-from pgrun.store.files import write_whole, writing
-from pgrun.store.links import plain_file, refuse_linked_folder
+from pgrun.store.files import plain_file, refuse_linked_folder, write_whole, writing
 from pgrun.store.run import CHECKPOINT, CONFIG, EPISODES, EVENTS, SUMMARY, UPDATES, own_events
 
 _BACKUP, _PARTIAL, _FAILED = ".pgrun-finished", ".pgrun-finished.partial", ".failed-resume"

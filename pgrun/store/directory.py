@@ -14,11 +14,9 @@ from pgrun.config.schema import parse_settings
 from pgrun.errors import UsageError
 from pgrun.store import format_1
 from pgrun.store import run as names
-from pgrun.store.files import write_whole, writing
-from pgrun.store.links import leads_elsewhere, refuse_linked_folder
-from pgrun.store.markers import can_lock, marking
-from pgrun.store.run import Run, is_run, read_run, run_paths, setting_folder
-from pgrun.store.settings_text import from_yaml, to_yaml
+from pgrun.store.files import leads_elsewhere, refuse_linked_folder, write_whole, writing
+from pgrun.store.locks import can_lock, marking
+from pgrun.store.run import Run, from_yaml, is_run, read_run, run_paths, setting_folder, to_yaml
 from pgrun.text import for_shell, typed_path
 
 # Held by the command, and by each job that another launcher runs for it, which may outlive it.

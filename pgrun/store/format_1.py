@@ -6,8 +6,7 @@ from pathlib import Path
 import msgspec
 
 from pgrun.config.schema import Settings
-from pgrun.store.run import CONFIG, format_of, read_run
-from pgrun.store.settings_text import all_kwargs
+from pgrun.store.run import CONFIG, all_kwargs, format_of, read_run
 
 _OPENINGS = {
     "results.csv": b"rank,env,",

@@ -7,19 +7,30 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import SUCCESS, defining_values
+from pgrun.config.schema import RECENT_EPISODES, SUCCESS, defining_values
+from pgrun.errors import UsageError
 from pgrun.store import events
-from pgrun.store.board_records import BoardRecords, LogRows
 from pgrun.store.checkpoint import Checkpoint
-from pgrun.store.files import FileInUseError, append, write_whole, writing
-from pgrun.store.links import plain_file, unshare
-from pgrun.store.log_checks import SUCCESS_COLUMN, check_logs
+from pgrun.store.files import FileInUseError, append, plain_file, unshare, write_whole, writing
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary, own_events
 from pgrun.store.tables import EPISODE_COLUMNS, INFO, UPDATE_COLUMNS
 from pgrun.text import csv_bytes
+
+
+class LogRows(NamedTuple):
+    """Some more of a run's episodes, and the updates that they made."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    info: np.ndarray  # [episodes, keys]
+    totals: np.ndarray  # [updates, 3]: episodes, steps and updates so far
+    tags: list[str]
+    metrics: np.ndarray  # [updates, tags]
 
 
 class RunLog:
@@ -160,3 +171,96 @@ def _rows(row_format: str, columns: list[np.ndarray]) -> bytes:
     for index, column in enumerate(columns):
         cells[index :: len(columns)] = column.tolist()
     return ((row_format.encode() + b"\n") * len(columns[0]) % tuple(cells)).replace(b"nan", b"")
+
+
+SUCCESS_COLUMN = f",{INFO}{SUCCESS}".encode()
+
+
+def refuse_linked_logs(folder: Path) -> None:
+    for name in (EPISODES, UPDATES, *own_events(os.listdir(folder))):
+        plain_file(folder / name)
+
+
+def check_logs(folder: Path, checkpoint: Checkpoint) -> dict[str, int]:
+    """The sizes that resuming cuts the logs to. The CSV files must still be as they were written."""
+    (episodes, steps, updates), sizes = checkpoint.counts, dict(checkpoint.log_sizes)
+    if not episodes:
+        return sizes | {EPISODES: 0}
+    widened = sizes.get(EPISODES, 0) + len(SUCCESS_COLUMN) + episodes  # since the checkpoint
+    for name, candidates, start in (
+        (EPISODES, [sizes.get(EPISODES, 0), widened], f"{episodes},{steps},"),
+        (UPDATES, [sizes.get(UPDATES, 0)], f"{updates},{episodes},"),
+    ):
+        if not (fitting := [size for size in candidates if _ends_row(folder / name, size, start)]):
+            raise UsageError(
+                f"{folder / name} is missing, or was changed or saved again since the checkpoint. "
+                "Restore the file that pgrun wrote to resume this run."
+            )
+        sizes[name] = fitting[0]
+    return sizes
+
+
+def _ends_row(path: Path, size: int, start: str) -> bool:
+    """Whether the file's first `size` bytes end with a whole row that has this start."""
+    if not path.exists() or path.stat().st_size < size:
+        return False
+    with open(path, "rb") as file:
+        file.seek(max(size - 4096, 0))
+        tail = file.read(min(size, 4096))
+    return tail.endswith(b"\n") and tail.splitlines()[-1].startswith(start.encode())
+
+
+# TensorBoard's charts and its HParams columns go in the order of their tags, capitals first.
+_FIRST_TAG = "Return/final_return"
+
+
+class BoardRecords:
+    """Each record lies at the number of steps played so far."""
+
+    def __init__(self, checkpoint: Checkpoint | None) -> None:
+        self._recent = _recent_returns(checkpoint)
+
+    def records(
+        self, rows: LogRows, steps: np.ndarray, info: dict[str, np.ndarray], seconds: float
+    ) -> bytes:
+        """For the rows of the last `seconds`. `steps` holds the total at each episode's end."""
+        now, speed = time.time(), rows.lengths.sum() / seconds
+
+        def scalars(tags: Sequence[str], at: np.ndarray, values: np.ndarray) -> bytes:
+            return events.scalars(tags, at, values, now - (steps[-1] - at) / speed)
+
+        def without_gaps(tags: Sequence[str], at: np.ndarray, values: np.ndarray) -> bytes:
+            missing, parts = np.isnan(values), []
+            if (always := ~missing.any(0)).any():
+                parts.append(scalars([*itertools.compress(tags, always)], at, values[:, always]))
+            for index in np.flatnonzero(~always & ~missing.all(0)).tolist():
+                present = ~missing[:, index]
+                parts.append(scalars([tags[index]], at[present], values[present, index, None]))
+            return b"".join(parts)
+
+        of_episodes = np.array([rows.returns, rows.lengths]).T
+        of_updates = np.column_stack([self._recent_means(rows), rows.metrics])
+        return b"".join([
+            scalars(["episode/return", "episode/length"], steps, of_episodes),
+            without_gaps([*info], steps, np.array([*info.values()]).T) if info else b"",
+            without_gaps([_FIRST_TAG, *rows.tags], rows.totals[:, 1], of_updates),
+            scalars(["speed/steps_per_second"], steps[-1:], np.array([[speed]])),
+        ])  # fmt: skip
+
+    def _recent_means(self, rows: LogRows) -> np.ndarray:
+        """The mean of the last 100 returns, as it stood after each update."""
+        known, episodes = np.concatenate([self._recent, rows.returns]), rows.totals[:, 0]
+        ends = episodes - episodes[-1] + len(known)
+        starts = np.maximum(ends - RECENT_EPISODES, 0)
+        sums = np.concatenate([[0], known.cumsum()])
+        self._recent = known[-RECENT_EPISODES:].copy()
+        return (sums[ends] - sums[starts]) / (ends - starts)
+
+
+def _recent_returns(checkpoint: Checkpoint | None) -> np.ndarray:
+    """The oldest first. A checkpoint holds them as a ring."""
+    if not checkpoint:
+        return np.empty(0)
+    episodes = checkpoint.counts[0]
+    latest = np.arange(max(episodes - RECENT_EPISODES, 0), episodes)
+    return checkpoint.tensors["tally/recent"][latest % RECENT_EPISODES]

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from pgrun.config.schema import Settings
 from pgrun.errors import UsageError
-from pgrun.store.checkpoint import Checkpoint, Snapshot, read_checkpoint
+from pgrun.store.checkpoint import Checkpoint, Snapshot, choose, read_checkpoint
 from pgrun.store.run import CHECKPOINT, run_paths, setting_folder
-from pgrun.store.snapshots import choose
 from pgrun.text import shown_path, typed_path
 
 

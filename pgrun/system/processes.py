@@ -1,7 +1,9 @@
-"""Child processes that talk over a pipe and never outlive their parent."""
+"""This process's start-up, and children that talk over a pipe and never outlive it."""
 
 import contextlib
 import dataclasses
+import gc
+import io
 import multiprocessing
 import os
 import sys
@@ -11,7 +13,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pgrun.config.imports import working_directory_importable
+from pgrun.plugins.imports import working_directory_importable
 from pgrun.system.signals import leave_stopping_to_parent, stop_signals_held
 
 
@@ -97,3 +99,28 @@ def usable_cores(wanted: int | None, fresh_process: bool) -> Cores:
         method = None if multiprocessing.current_process().daemon else "fork"
         return Cores(wanted or len(os.sched_getaffinity(0)), method, fresh_process)
     return Cores(wanted or os.cpu_count() or 1, "spawn" if fresh_process else None, fresh_process)
+
+
+_held_thresholds: list[tuple[int, int, int]] = []
+
+
+def prepare_process() -> None:
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    # Windows gives redirected output a code page, which lacks most letters that a path may hold.
+    for stream in (sys.stdout, sys.stderr):
+        if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    # Once glibc has freed a block this large, it keeps smaller ones instead of returning them to
+    # the system, which would hand each update fresh pages to fault in.
+    bytes(30 << 20)
+    # Imports create half a million objects that all live on. Looking through them is time lost.
+    _held_thresholds.append(gc.get_threshold())
+    gc.set_threshold(1_000_000)
+
+
+def imports_are_done() -> None:
+    """Collect garbage as usual from here on, but only among new objects."""
+    if _held_thresholds:
+        gc.freeze()
+        gc.set_threshold(*_held_thresholds.pop())

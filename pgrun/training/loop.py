@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgrun.kernels.link import working_clock
-from pgrun.rollout.batch import Batch
-from pgrun.rollout.faults import find_faults
+from pgrun.rollout.batch import Batch, find_faults
 from pgrun.store.checkpoint import merge_rows, read_checkpoint
 from pgrun.store.origin import open_origin
 from pgrun.store.run import Run

@@ -10,7 +10,7 @@ from pgrun.estimator.estimator import Estimate
 from pgrun.estimator.gradient import SurrogateTerms
 from pgrun.kernels.each import PerRun, PerStep, each_run
 from pgrun.rollout.batch import Batch
-from pgrun.store.board_records import LogRows
+from pgrun.store.logs import LogRows
 from pgrun.training.counters import Counters
 from pgrun.updates.objective import Objective
 

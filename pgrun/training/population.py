@@ -9,11 +9,10 @@ from pgrun.envs.catalogue import inspect_env
 from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.estimator import Estimator
 from pgrun.kernels.randomness import EVALUATION, TRAINING
-from pgrun.policy.backend import Backend
-from pgrun.policy.policy import Policy
+from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episodes_per_start
 from pgrun.rollout.batch import Batch
-from pgrun.rollout.choose import make_rollout
+from pgrun.rollout.gym_rollout import make_rollout
 from pgrun.state import Composite
 from pgrun.system.processes import Cores
 from pgrun.training.counters import Counters

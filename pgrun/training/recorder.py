@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from pgrun.config.sources import source_digests
+from pgrun.caller import notify
 from pgrun.envs.saved_spaces import spaces_text
 from pgrun.kernels.link import working_clock
+from pgrun.plugins.digests import source_digests
 from pgrun.store.checkpoint import Checkpoint, rows_of, write_checkpoint
 from pgrun.store.files import FileInUseError
 from pgrun.store.logs import RunLog
 from pgrun.store.origin import Origin
 from pgrun.store.run import Run, Summary
-from pgrun.system.notices import notify
 from pgrun.training.metrics import MetricsBuffer
 from pgrun.training.population import Population
 from pgrun.training.snapshots import Snapshots

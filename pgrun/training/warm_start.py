@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pgrun.caller import notify
 from pgrun.config.schema import Settings
 from pgrun.rollout.gym_rollout import GymRollout
 from pgrun.state import under, within
 from pgrun.store.checkpoint import check_fit, rows_of
 from pgrun.store.origin import Origin
-from pgrun.system.notices import notify
 from pgrun.training.population import Population
 
 # The critic's weights and the scale of its targets. Both optimisers start afresh.

@@ -8,7 +8,7 @@ import numpy as np
 from pgrun.config.schema import Settings
 from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
 from pgrun.kernels.randomness import SHUFFLING, integer, stream_key
-from pgrun.policy.divergence import mean_kl
+from pgrun.policy.distribution import mean_kl
 from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser

@@ -6,7 +6,7 @@ import numpy as np
 
 from pgrun.config.schema import Settings
 from pgrun.kernels.each import Layout
-from pgrun.policy.divergence import mean_kl, times_curvature
+from pgrun.policy.distribution import mean_kl, times_curvature
 from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser, dots

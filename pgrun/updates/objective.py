@@ -8,9 +8,8 @@ import numpy as np
 
 from pgrun.kernels.each import ForEach, Layout, PerStep, each_run, take
 from pgrun.kernels.link import Function
-from pgrun.policy.history import AfterHistory
 from pgrun.policy.mlp import CompiledMlp
-from pgrun.policy.network import Network
+from pgrun.policy.network import AfterHistory, Network
 
 slopes_at: Any = None  # stands for an objective's own function, and is bound when it is linked
 

@@ -4,8 +4,7 @@ from pgrun.estimator.baselines.base import Baseline, Context
 from pgrun.estimator.baselines.batch_mean import BatchMean, LeaveOneOut
 from pgrun.estimator.baselines.linear import Linear
 from pgrun.estimator.baselines.running import Running
-from pgrun.estimator.baselines.value import Value
-from pgrun.estimator.baselines.value_per_step import PerStepValue
+from pgrun.estimator.baselines.value import PerStepValue, Value
 
 BASELINES: dict[str, type[Baseline]] = {
     "none": Baseline,
@@ -20,7 +19,7 @@ BASELINES: dict[str, type[Baseline]] = {
 def make_baseline(context: Context) -> Baseline:
     choice = context.runs[0].baseline
     if choice.target:
-        from pgrun.estimator.baselines.user import UserBaseline  # which needs torch
+        from pgrun.plugins.estimator import UserBaseline  # which needs torch
 
         return UserBaseline(context)
     if choice.name == "value" and context.runs[0].update == "per_step":

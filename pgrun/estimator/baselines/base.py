@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgrun.config.schema import Settings
-from pgrun.policy.backend import Backend
-from pgrun.policy.policy import Policy
+from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.batch import Batch
 from pgrun.state import Composite
 

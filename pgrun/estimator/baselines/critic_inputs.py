@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pgrun.kernels.each import Layout, PerStep, each_run
-from pgrun.policy.deferred import LARGE_OBSERVATION, Deferred
+from pgrun.policy.chunks import LARGE_OBSERVATION, Deferred
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
 

@@ -1,1 +1,0 @@
-"""Evaluation, statistics, reports, figures and export. Knows nothing of the training loop."""

@@ -1,0 +1,224 @@
+"""Digests of the user's code and data, so that a change makes another experiment."""
+
+import ast
+import contextlib
+import dis
+import functools
+import hashlib
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.util import resolve_name
+from pathlib import Path
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from pgrun.config.schema import Settings
+from pgrun.errors import UsageError
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+# Lists the variables that hydra.job.env_set gave this job.
+JOB_VARIABLES = "PGRUN_JOB_VARIABLES"
+
+
+class _Source(NamedTuple):
+    spec: Any  # the module's, which a reload replaces
+    digest: str
+    imports: list[str]
+
+
+# A file may be edited while its module stays loaded, so each is read once.
+_sources: dict[str, _Source] = {}
+
+
+def source_digests(settings: Settings, env_modules: tuple[str, ...]) -> dict[str, str]:
+    """Of the named modules, and the user's others that they import. Call once they are loaded."""
+    digests = module_digests([*env_modules, *map(_module_name, settings.imports())])
+    for name in os.environ.get(JOB_VARIABLES, "").split():
+        if not re.search("^CUDA_|_THREADS$", name):  # which say only where a job runs
+            digests[f"${name}"] = _variable_digest(name)
+    return dict(sorted(digests.items()))
+
+
+def module_digests(names: list[str]) -> dict[str, str]:
+    unvisited, digests = list(names), {}
+    for name in unvisited:
+        module = sys.modules.get(name)
+        if module and name not in digests and _is_users(module):
+            if name not in _sources or _sources[name].spec is not module.__spec__:
+                _sources[name] = _read(module)
+            digests[name] = _sources[name].digest
+            unvisited += _sources[name].imports
+    return digests
+
+
+def _variable_digest(name: str) -> str:
+    """Too short to give a secret away."""
+    return hashlib.sha256(repr(os.environ.get(name)).encode()).hexdigest()[:4]
+
+
+def check_variables(sources: dict[str, str], folder: Path) -> None:
+    """Refuse to play a run's environment without the variables that it was trained with."""
+    for key, digest in sources.items():
+        if key.startswith("$") and _variable_digest(key[1:]) != digest:
+            raise UsageError(
+                f"{folder} was trained with hydra.job.env_set.{key[1:]}, whose value is not saved. "
+                f"Set {key[1:]} to that value in the shell."
+            )
+
+
+def _module_name(target: str) -> str:
+    name = target.partition(":")[0]
+    while name and name not in sys.modules:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _is_users(module: ModuleType) -> bool:
+    """Not an installed library, and not the calling script, whose edits are mostly to settings."""
+    file = getattr(module, "__file__", None) or ""
+    if module.__name__.partition(".")[0] in ("pgrun", "__main__") or file.startswith(
+        _STANDARD_LIBRARY
+    ):
+        return False
+    is_installed = re.search("(site|dist)-packages", file)
+    return not is_installed and file.endswith(".py") and Path(file).is_file()
+
+
+def _read(module: ModuleType) -> _Source:
+    """Comments, layout and line endings do not count."""
+    tree, imports = ast.parse(Path(str(module.__file__)).read_bytes()), []
+    nodes: list[ast.AST] = [*tree.body]
+    for node in nodes:  # an import inside a function may or may not have happened yet
+        if isinstance(node, ast.If | ast.Try | ast.ExceptHandler | ast.With):
+            nodes += ast.iter_child_nodes(node)
+        elif isinstance(node, ast.Import):
+            imports += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (module.__package__ or not node.level):
+            base = resolve_name("." * node.level + (node.module or ""), module.__package__)
+            imports += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    digest = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:8]
+    return _Source(module.__spec__, digest, imports)
+
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+_CODE = (
+    type, FunctionType, MethodType, staticmethod, classmethod, property, functools.partial,
+    functools.cached_property,
+)  # fmt: skip
+# What Python itself puts in a class, some of it only on use.
+_BOOKKEEPING = {
+    "__dict__", "__weakref__", "__firstlineno__", "__slotnames__", "__annotations__", "_abc_impl",
+    "__orig_bases__", "__parameters__", "__dataclass_fields__", "__dataclass_params__",
+}  # fmt: skip
+_THIS_PROCESS = os.urandom(8).hex()
+_opaque: dict[int, Any] = {}  # kept alive, so that no other object gets the same id
+
+
+def import_name(value: Any) -> str | None:
+    """`module:Name`, if another process could import this very object by it."""
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    name = getattr(value, "__qualname__", None)
+    if not module or module.__name__ == "__main__" or not getattr(module, "__spec__", None):
+        return None
+    return f"{module.__name__}:{name}" if vars(module).get(str(name)) is value else None
+
+
+def fingerprint(root: Any, code_only: bool = False) -> str:
+    """Of `root`, and all that it reaches: bases, methods, arguments, closures and globals.
+
+    It is for live objects, such as a notebook's class, which has no file to read. Equal digests mean
+    the same code and values; where that cannot be told, they differ.
+    `code_only` leaves out the data, which running the code may change.
+    """
+    digest, unvisited = hashlib.sha256(), [root]
+    places: dict[int, int] = {}
+    for place, value in enumerate(unvisited):  # which grows, and keeps each object alive
+        parts: list[Any] = []
+        if type(value) in _ATOMS:
+            label = repr(value)
+        # Python shares equal tuples as it pleases.
+        elif type(value) is not tuple and places.setdefault(id(value), place) != place:
+            label = f"as at {places[id(value)]}"
+        else:
+            label, parts = _opened(value)
+        parts = [part for part in parts if not code_only or isinstance(part, _CODE)]
+        digest.update(ascii((label, len(parts))).encode())
+        unvisited += parts
+    return digest.hexdigest()[:8]
+
+
+def _opened(value: Any) -> tuple[str, list[Any]]:
+    """What an object is, and the objects that it depends on."""
+    if isinstance(value, ModuleType):
+        return f"{value.__name__} {module_digests([value.__name__])}", []
+    if callable(value) and (name := import_name(value)):
+        return f"{name} {module_digests([value.__module__])}", []
+    if isinstance(value, FunctionType):
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        constant = [default for default in defaults if type(default) in _ATOMS]
+        return f"{_code_text(value.__code__)} {constant}", [*defaults, *_outer_values(value)]
+    if isinstance(value, type):
+        own = {key: item for key, item in vars(value).items() if key not in _BOOKKEEPING}
+        return f"class {value.__name__}", [*value.__bases__, *own, *own.values()]
+    if isinstance(value, functools.partial):
+        return f"partial {[*value.keywords]}", [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return "method", [value.__func__, value.__self__]
+    if isinstance(value, property):
+        return "property", [value.fget, value.fset]
+    if isinstance(value, functools.cached_property):
+        return "cached_property", [value.func]
+    if isinstance(value, staticmethod | classmethod) or (
+        callable(value) and hasattr(value, "__wrapped__")
+    ):
+        return type(value).__name__, [value.__wrapped__]
+    if type(value) in (list, tuple):
+        return type(value).__name__, list(value)
+    if type(value) in (set, frozenset):
+        return "set", sorted(value, key=repr)
+    if type(value) in (dict, MappingProxyType):
+        return "dict", [*value, *value.values()]
+    return _state_of(value)
+
+
+def _state_of(value: Any) -> tuple[str, list[Any]]:
+    """As `copy` would take the object apart. A lock or an open file has only its identity."""
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # each library refuses with an error of its own
+        _opaque[id(value)] = value
+        return f"{_THIS_PROCESS} {id(value)}", []
+    if isinstance(reduced, str):
+        return f"{getattr(value, '__module__', '')}.{reduced}", []
+    return "object", [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _outer_values(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            yield cell.cell_contents
+    for name in _global_names(function.__code__):
+        yield (value := function.__globals__.get(name))
+        if isinstance(value, ModuleType) and module_digests([value.__name__]):
+            # The user's own, whose variables may have been set since it was imported.
+            yield from map(vars(value).get, function.__code__.co_names)
+
+
+@functools.cache
+def _global_names(code: CodeType) -> list[str]:
+    loads = (i for i in dis.get_instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (name for c in code.co_consts if isinstance(c, CodeType) for name in _global_names(c))
+    return list(dict.fromkeys([*(load.argval for load in loads), *inner]))
+
+
+def _code_text(code: Any) -> str:
+    """Without its file and line numbers, which change each time a notebook's cell is run."""
+    if isinstance(code, frozenset):
+        return repr(sorted(map(repr, code)))
+    if not isinstance(code, CodeType):
+        return repr(code)
+    constants = [*map(_code_text, code.co_consts)]
+    return repr((code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, constants))

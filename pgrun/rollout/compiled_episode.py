@@ -1,0 +1,144 @@
+"""Episodes of compiled dynamics, played in lockstep so that they share matrix products.
+
+`reset`, `step`, `observe` and `mask` stand for an environment's functions, bound when it is linked.
+Steps go into `buffer` as they happen, and `sort_steps` finds their order afterwards.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgrun.config.schema import ENDLESS_STEPS
+from pgrun.kernels.link import inlined
+from pgrun.policy.distribution import Sampler, sample
+from pgrun.policy.mlp_kernels import MOST_AT_ONCE, CompiledPolicy, outputs_for
+from pgrun.rollout.base import Request, episode_keys
+from pgrun.rollout.batch import Batch
+
+reset: Any = None
+step: Any = None
+observe: Any = None
+mask: Any = None
+
+BUFFER_IS_FULL, ENDLESS = -1, -2
+
+
+class Envs(NamedTuple):
+    """An environment for each episode being played."""
+
+    limit: int  # on their steps, or 0
+    parameters: np.ndarray  # the environment's
+    runs: np.ndarray  # [episodes]
+    states: np.ndarray  # [episodes, state size]
+    env_streams: np.ndarray  # [episodes, 1]
+    action_streams: np.ndarray
+    playing: np.ndarray  # those that have not ended, in order
+    action: np.ndarray  # the one that is being taken
+    episode_of_row: np.ndarray  # for each row of the buffer
+    order: np.ndarray  # the buffer's rows, sorted by episode and time
+
+
+def reset_all(
+    request: Request, done: np.ndarray, first: int, stop: int, envs: Envs, buffer: Batch
+) -> None:
+    """Reset the request's episodes `first` to `stop`, which follow the `done` of each run."""
+    offset = 0
+    for run in range(len(done)):
+        for place in range(max(first, offset), min(stop, offset + request.sizes[run])):
+            episode = place - first
+            keys = episode_keys(request, run, done[run] + place - offset)
+            envs.env_streams[episode, 0], envs.action_streams[episode, 0] = keys
+            envs.runs[episode], envs.playing[episode] = run, episode
+            buffer.episode_returns[episode] = 0.0
+            _clear(envs.states[episode])
+            reset(envs.parameters, envs.states[episode], envs.env_streams[episode])
+        offset += request.sizes[run]
+
+
+@inlined
+def observe_all(envs: Envs, playing: np.ndarray, buffer: Batch, row: int) -> None:
+    for episode in playing:
+        _clear(buffer.observations[row])
+        observe(envs.parameters, envs.states[episode], buffer.observations[row])
+        if buffer.allowed.shape[1]:
+            for option in range(buffer.allowed.shape[1]):
+                buffer.allowed[row, option] = True
+            mask(envs.parameters, envs.states[episode], buffer.allowed[row])
+        row += 1
+
+
+@inlined
+def step_all(
+    sampler: Sampler, envs: Envs, playing: np.ndarray, t: int, buffer: Batch, row: int
+) -> int:
+    """Step each episode from its outputs in the buffer. Those that go on move to the front of `playing`.
+
+    Returns how many they are.
+    """
+    going = 0
+    for episode in playing:
+        noise, reward, ended = envs.action_streams[episode], 0.0, True
+        outputs, allowed, action = buffer.outputs[row], buffer.allowed[row], buffer.actions[row]
+        if sample(sampler, outputs, allowed, noise, action, envs.action):
+            result = step(
+                envs.parameters, envs.states[episode], envs.action, envs.env_streams[episode]
+            )
+            reward, ended = float(result[0]), bool(result[1])
+        envs.episode_of_row[row], buffer.t[row], buffer.rewards[row] = episode, t, reward
+        buffer.episode_returns[episode] += reward
+        if ended or t + 1 == envs.limit:
+            buffer.lengths[episode], buffer.terminated[episode] = t + 1, ended
+            _clear(buffer.final_observations[episode])
+            observe(envs.parameters, envs.states[episode], buffer.final_observations[episode])
+        else:
+            playing[going] = episode
+            going += 1
+        row += 1
+    return going
+
+
+def sort_steps(envs: Envs, buffer: Batch, episodes: int) -> None:
+    first_steps, rows = envs.playing, 0  # no longer needed for its own purpose
+    for episode in range(episodes):
+        first_steps[episode], rows = rows, rows + buffer.lengths[episode]
+    for row in range(rows):
+        envs.order[first_steps[envs.episode_of_row[row]] + buffer.t[row]] = row
+
+
+def play(
+    request: Request,
+    done: np.ndarray,
+    first: int,
+    stop: int,
+    envs: Envs,
+    buffer: Batch,
+    sampler: Sampler,
+    policy: CompiledPolicy,
+) -> int:
+    """All of the above with the compiled MLP. Returns the steps, or one of the two codes."""
+    reset_all(request, done, first, stop, envs, buffer)
+    row, group = np.int64(0), 0  # a literal 0 would have its callees compiled twice
+    while group < stop - first:
+        run, end = envs.runs[group], group + 1
+        while end < min(group + MOST_AT_ONCE, stop - first) and envs.runs[end] == run:
+            end += 1
+        count, t = end - group, np.int64(0)
+        while count:
+            if row + count > len(buffer.rewards):
+                return BUFFER_IS_FULL
+            if t == ENDLESS_STEPS and not envs.limit:
+                return ENDLESS
+            playing, rows = envs.playing[group : group + count], slice(row, row + count)
+            observe_all(envs, playing, buffer, row)
+            outputs_for(policy, run, buffer.observations[rows], buffer.outputs[rows])
+            count = step_all(sampler, envs, playing, t, buffer, row)
+            row, t = rows.stop, t + 1
+        group = end
+    sort_steps(envs, buffer, stop - first)
+    return int(row)
+
+
+@inlined
+def _clear(values: np.ndarray) -> None:
+    for index in range(len(values)):
+        values[index] = 0.0

@@ -1,0 +1,1 @@
+"""Plan, lay out, execute: from a command to trained runs. Knows nothing of the maths."""

@@ -1,0 +1,149 @@
+"""Group runs into populations, and cut those into pieces that bound memory and fill the cores."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from pgrun.caller import notify
+from pgrun.config.checks import batch_steps, parameter_count
+from pgrun.config.schema import Settings, defining_values
+from pgrun.envs.catalogue import EnvFacts
+from pgrun.errors import UsageError
+from pgrun.plugins.generators import repeatable_numerics
+from pgrun.policy.policy import Backend, Policy
+from pgrun.runner import gpus
+from pgrun.runner.plan import EnvCatalogue
+from pgrun.store.run import Run
+
+# Settings with a value for each run of a population.
+_PER_RUN = {
+    "seed", "gamma", "lr", "critic.lr", "critic.gae_lambda", "entropy_bonus", "init.std",
+    "init.output_scale", "init.bias", "episodes", "steps", "updates", "stop_at", "env.solved_at",
+    "natural.max_kl", "natural.damping", "clipped.epsilon",
+}  # fmt: skip
+# The same, provided that they are on for all or off for all.
+_PER_RUN_IF_SET = {"episodes_per_update", "steps_per_update", "clip_grad_norm", "eval_every"}
+
+_PIECE_BYTES = 256 * 2**20
+# Past these, a larger population on the CPU only falls out of cache, or holds more environments open.
+_MOST_COMPILED, _MOST_GYMNASIUM = 128, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    runs: list[Run]
+    device: str
+    is_stateless: bool = True  # its environment
+
+    def halves(self) -> list["Piece"]:
+        middle = len(self.runs) // 2
+        return [
+            dataclasses.replace(self, runs=runs)
+            for runs in (self.runs[:middle], self.runs[middle:])
+            if runs
+        ]
+
+
+def populations(runs: Sequence[Run]) -> list[list[Run]]:
+    groups: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        shared = {
+            key: value is None if key in _PER_RUN_IF_SET else value
+            for key, value in defining_values(run.settings).items()
+            if key not in _PER_RUN
+        }
+        groups[repr((shared, run.settings.device, run.settings.checkpoint_seconds))].append(run)
+    return list(groups.values())
+
+
+def _trains_alone(settings: Settings, device: str) -> bool:
+    """Modules and users' classes hold one run. On a CPU, torch would round by a run's neighbours."""
+    is_users = settings.net.is_module or any(plugin.target for plugin in settings.plugins)
+    return is_users or (settings.uses_torch and device == "cpu")
+
+
+def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
+    shared = runs[0].settings
+    if _trains_alone(shared, device) or not env.is_stateless:
+        return 1
+    each = max(_bytes_per_run(run.settings, env, device) for run in runs)
+    if device != "cpu":
+        return max(gpus.find_gpus().free_bytes[device] // 2 // each, 1)
+    most = _MOST_COMPILED if env.dynamics else _MOST_GYMNASIUM
+    return max(min(_PIECE_BYTES // each, most), 1)
+
+
+def _bytes_per_run(settings: Settings, env: EnvFacts, device: str) -> int:
+    width = env.values_per_step
+    if device != "cpu":  # where autograd keeps every hidden value
+        width += sum(settings.net.hidden) + sum(settings.critic.hidden) * settings.has_critic
+    values = width * batch_steps(settings, min(env.max_episode_steps or env.likely_length, 10_000))
+    # Copies of the parameters: optimiser, gradient and kept policies. Of the batch: log and sorting.
+    return 4 * (20 * parameter_count(settings, env) + 6 * values)
+
+
+def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Piece]:
+    pieces, groups, load = [], populations(runs), Counter[str]()
+    for group in groups:
+        shared = group[0].settings
+        env = envs(shared)
+        devices = choose_devices(shared, env)
+        count = -(-len(group) // min(_largest_piece(group, env, device) for device in devices))
+        places = cores if devices == ["cpu"] else len(devices)
+        # With many populations there is work for every place already, and splitting only adds overhead.
+        if count > 1 or len(groups) < 2 * places:
+            count = min(count + -count % places, len(group))
+        # Dealt in turn, so that each piece gets its share of the slow settings.
+        for index in range(count):
+            device = min(devices, key=load.__getitem__)
+            pieces.append(Piece(group[index::count], device, env.is_stateless))
+            load[device] += 1
+    return pieces
+
+
+def check_devices(runs: Sequence[Run], envs: EnvCatalogue) -> None:
+    """Refuse a GPU that is not there, before anything is written."""
+    plan_pieces([run for run in runs if run.settings.device.startswith("cuda")], envs, cores=1)
+
+
+# Multiply-adds for each step, from which a GPU is expected to gain.
+GPU_STEP_COST = 1_000_000
+
+
+def choose_devices(settings: Settings, env: EnvFacts) -> list[str]:
+    """The CPU, or the GPUs to spread the job's runs over."""
+    if settings.device == "cpu":
+        return ["cpu"]
+    if settings.device == "auto":
+        return _gpus_if_they_gain(settings, env) or ["cpu"]
+    working, problems = gpus.find_gpus()
+    if chosen := [gpu for gpu in working if settings.device in ("cuda", gpu)]:
+        return chosen
+    if working and settings.device not in problems:
+        raise UsageError(
+            f"device={settings.device}, but the GPUs that work are {', '.join(working)}. Choose one of them."
+        )
+    problem = problems.get(settings.device) or next(iter(problems.values()))
+    raise UsageError(f"device={settings.device}, but {problem}. Use device=cpu.")
+
+
+def _gpus_if_they_gain(settings: Settings, env: EnvFacts) -> list[str]:
+    # The quick questions come first, since trying a GPU takes seconds.
+    if settings.net.is_module:
+        may_gain = gpus.has_driver() and _module_cost(settings, env) >= GPU_STEP_COST
+    else:
+        may_gain = parameter_count(settings, env) >= GPU_STEP_COST and gpus.has_driver()
+    if not may_gain:
+        return []
+    working, problems = gpus.find_gpus()
+    if not working:
+        notify(f"Training on the CPU, since {next(iter(problems.values()))}.")
+    return list(working)
+
+
+def _module_cost(settings: Settings, env: EnvFacts) -> int:
+    try:
+        with repeatable_numerics(uses_torch=True):
+            return Policy([settings], env, Backend(settings)).network.step_cost
+    except Exception:  # the run will meet the same error, and fail alone
+        return 0

@@ -1,0 +1,1 @@
+"""Using saved policies: evaluate, load, export, and measure the gradient's variance."""

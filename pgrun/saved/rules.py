@@ -1,0 +1,129 @@
+"""What a policy is measured against: random play, or the user's own function."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgrun.config.schema import ENDLESS_STEPS, Plugin
+from pgrun.envs.actions import ActionAdapter
+from pgrun.envs.catalogue import EnvFacts, is_known_stateless
+from pgrun.envs.instance import Instance
+from pgrun.envs.making import layers
+from pgrun.envs.observations import as_number
+from pgrun.errors import UsageError
+from pgrun.kernels.randomness import TESTING, derived_seed
+from pgrun.plugins.generators import repeatable_numerics, seed_globals, with_own_generators
+from pgrun.plugins.imports import locate
+from pgrun.rollout.base import Request, endless_episode, episode_keys
+from pgrun.saved.episodes import Outcomes
+from pgrun.saved.restore import Saved
+
+Given = str | Callable[[Any], Any]  # "random", a function, or its name
+
+
+class Rule(NamedTuple):
+    name: str
+    function: Callable[[Any], Any] | None  # from an observation to an action; None plays at random
+
+    @classmethod
+    def of(cls, given: Given) -> "Rule":
+        if callable(given):
+            return cls(getattr(given, "__name__", type(given).__name__), given)
+        if given == "random":
+            return cls(given, None)
+        if not {":", "."} & {*given} or not callable(function := locate(Plugin(target=given))):
+            raise UsageError(
+                f"Cannot evaluate against {given}. Name random, or a function, as in my_rules:reorder."
+            )
+        return cls(given, function)
+
+
+def rules_of(given: Sequence[Given]) -> list[Rule]:
+    """With names that differ, even for several lambdas."""
+    rules: list[Rule] = []
+    for rule in map(Rule.of, dict.fromkeys(given)):
+        is_taken = any(other.name == rule.name for other in rules)
+        rules.append(rule._replace(name=f"{rule.name} {len(rules) + 1}") if is_taken else rule)
+    return rules
+
+
+def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcomes:
+    """On the episodes that `play_policy` plays: the environment gets the same seeds, in the same order."""
+    settings, results = saved.run.settings, []
+    with (
+        repeatable_numerics(settings.uses_torch),
+        contextlib.closing(Instance(settings, env, saved.environment.get("state"))) as instance,
+    ):
+        player = _RulePlayer(rule, env, instance)
+        request = Request.for_one_run(TESTING, settings.seed, 0, episodes)
+        for index in range(episodes):
+            results.append(player.play(*map(int, episode_keys(request, 0, index))))
+    table = np.array(results)
+    if not np.isfinite(table[:, 0]).all():
+        raise UsageError(f"Under {rule.name}, an episode's return was not a finite number.")
+    return Outcomes.of(env, table[:, 0], table[:, 1:])
+
+
+class _RulePlayer:
+    def __init__(self, rule: Rule, env: EnvFacts, instance: Instance) -> None:
+        self._rule, self._env, self._instance = rule, env, instance
+        self._adapter = ActionAdapter(env.action_space)
+        self._space = copy.deepcopy(env.action_space)
+        # A rule's random draws must not change the environment's, if it may use the global generators.
+        self._is_guarded = rule.function and not all(map(is_known_stateless, layers(instance.env)))
+
+    def play(self, env_key: int, action_key: int) -> list[float]:
+        """The episode's return, then its logged values."""
+        self._space.seed(action_key >> 33)
+        turns = self._turns(env_key)
+        for t, turn in enumerate(with_own_generators(turns) if self._is_guarded else turns):
+            if self._is_guarded or (self._rule.function and not t):
+                seed_globals(derived_seed(action_key, TESTING, t))
+            self._action = self._choose(*turn)
+        return self._result
+
+    def _turns(self, key: int) -> Iterator[tuple[Any, np.ndarray | None]]:
+        instance, limit, rewards = self._instance, self._env.max_episode_steps, []
+        observation, info = instance.reset(key)
+        for t in itertools.count(1):
+            yield observation, instance.mask(observation, info) if self._env.has_mask else None
+            observation, reward, terminated, truncated, info = instance.env.step(self._action)
+            rewards.append(as_number(reward))
+            if terminated or truncated or t == limit:
+                break
+            if t == ENDLESS_STEPS and not limit:
+                raise endless_episode()
+        self._result = [instance.episode_return(rewards), *instance.read_info(info)]
+
+    def _choose(self, observation: Any, allowed: np.ndarray | None) -> Any:
+        if self._rule.function:
+            return self._checked(self._rule.function(observation), allowed)
+        flat, lowest = self._adapter.flatten(self._space.sample()), self._env.actions.mapping["low"]
+        if allowed is not None:
+            for choice, flags in enumerate(np.split(allowed, self._env.actions.first_logits[1:])):
+                flat[choice] = lowest[choice] + self._space.np_random.choice(np.flatnonzero(flags))
+        return self._adapter.unflatten(flat)
+
+    def _checked(self, action: Any, allowed: np.ndarray | None) -> Any:
+        """A rule may do only what the policy may."""
+        bounds, first_logits = self._env.actions.mapping, self._env.actions.first_logits
+        choices = len(first_logits)
+        try:
+            flat = self._adapter.flatten(action).reshape(len(bounds))
+        except (TypeError, ValueError, LookupError):
+            flat = np.full(len(bounds), np.nan)
+        within = flat.clip(bounds["low"], bounds["high"])
+        if not (abs(flat - within) <= 1e-6 * abs(within)).all() or (flat[:choices] % 1).any():
+            problem = f"is not in {self._env.action_space}"
+        elif (
+            allowed is not None
+            and not allowed[first_logits + (flat - bounds["low"])[:choices].astype(int)].all()
+        ):
+            problem = "the mask forbids in that state"
+        else:
+            return self._adapter.unflatten(within)
+        raise UsageError(" ".join(f"{self._rule.name} chose {action!r}, which {problem}.".split()))

@@ -1,0 +1,124 @@
+"""A saved policy as an ordinary torch module: what `pgrun.load` returns and `pgrun export` writes."""
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from pgrun.config.schema import BaselineSettings, Plugin, Settings, to_dict
+from pgrun.envs.actions import ActionAdapter, flat_mask, mask_in
+from pgrun.envs.catalogue import EnvFacts, facts_from_spaces, inspect_env
+from pgrun.envs.observations import observation_flattener
+from pgrun.envs.saved_spaces import saved_spaces
+from pgrun.plugins.generators import repeatable_numerics
+from pgrun.plugins.imports import check_trust
+from pgrun.policy.normaliser import CLIP
+from pgrun.policy.torch_distribution import Distribution
+from pgrun.saved.restore import Saved, open_only_run, restore
+from pgrun.store.run import Run
+
+
+class TrainedPolicy(nn.Module):
+    """Observation normaliser, network, sampling and the mapping to the environment's bounds.
+
+    `env` holds the settings of the environment that it expects, wrappers included. If `memory_size` is
+    not 0, `forward` and `act` also take a memory, None at an episode's start, and return the next.
+    """
+
+    log_std: Tensor
+    mapping: Tensor
+    shift: Tensor
+    scale: Tensor
+
+    def __init__(self, saved: Saved, facts: EnvFacts, env: dict[str, Any]) -> None:
+        super().__init__()
+        with repeatable_numerics():
+            policy = restore(saved, facts)
+            self.network = policy.network.module(0)
+        self.env = env
+        self.observation_space, self.action_space = facts.observation_space, facts.action_space
+        self.observation_shape, self.actions = facts.observation_shape, facts.actions
+        self._adapter = ActionAdapter(facts.action_space)
+        self.memory_size = policy.network.feature_size * policy.network.has_memory
+        self._normalises = bool(policy.normaliser.size)
+        (parameters,) = policy.state()["network/parameters"]
+        buffers = {
+            "log_std": parameters[len(parameters) - self.actions.continuous :],
+            "mapping": np.array(
+                [self.actions.mapping[name] for name in ("centre", "scale", "low", "high")]
+            ),
+            "shift": policy.normaliser.shift[0],
+            "scale": policy.normaliser.scale[0],
+        }
+        for name, values in buffers.items():  # torch.export wants whole, non-empty tensors
+            self.register_buffer(
+                name, torch.tensor(values, dtype=torch.float32) if values.size else None
+            )
+        self.eval()
+
+    def forward(
+        self,
+        observations: Tensor,
+        greedy: bool = False,
+        action_mask: Tensor | None = None,
+        memory: Tensor | None = None,
+    ) -> Any:
+        """A batch of observations to flat actions [batch, size]: discrete ones, then continuous."""
+        inputs = observations.flatten(1)
+        if self._normalises:
+            inputs = ((inputs - self.shift) * self.scale).clamp(-CLIP, CLIP)
+        if self.memory_size:
+            start = inputs.new_zeros(inputs.shape[0], self.memory_size)
+            outputs, memory = self.network(inputs, start if memory is None else memory)
+        elif isinstance(outputs := self.network(inputs), tuple):
+            outputs = outputs[0]  # the rest is for the critic
+        if self.actions.continuous:
+            outputs = torch.cat([outputs, self.log_std.expand(outputs.shape[0], -1)], dim=1)
+        draws = Distribution(self.actions, outputs, action_mask).sample(greedy)
+        centre, scale, low, high = self.mapping
+        actions = (centre + scale * draws).maximum(low).minimum(high)
+        return (actions, memory) if self.memory_size else actions
+
+    @torch.no_grad()
+    def act(
+        self,
+        observation: Any,
+        greedy: bool = False,
+        action_mask: Any = None,
+        memory: Tensor | None = None,
+    ) -> Any:
+        """Takes and returns what the Gymnasium environment does. Draws from torch's generator."""
+        flat = np.array(observation_flattener(self.observation_space)(observation), np.float32)
+        mask = None
+        if action_mask is None and self.env["action_mask"]:
+            action_mask = mask_in(observation)
+        if action_mask is not None:
+            self.actions.check_mask(flags := flat_mask(self.action_space, action_mask))
+            mask = torch.as_tensor(flags[None], device=self.mapping.device)
+        result = self(torch.from_numpy(flat[None]).to(self.mapping), greedy, mask, memory)
+        actions, memory = result if self.memory_size else (result, None)
+        # Clipped again, since a float64 bound may lie between two float32 values.
+        bounds = self.actions.mapping
+        clipped = actions[0].cpu().numpy().astype(float).clip(bounds["low"], bounds["high"])
+        action = self._adapter.unflatten(clipped)
+        return (action, memory) if self.memory_size else action
+
+
+def load_policy(directory: str | os.PathLike[str], which: str, trust: bool) -> TrainedPolicy:
+    saved = open_only_run(directory, which, trust=True)  # it imports nothing; the check is below
+    settings, spaces = saved.run.settings, saved_spaces(saved.spaces)
+    needed = _for_acting(settings, keeps_env=not spaces)
+    check_trust(needed, saved.run.path, trust)
+    facts = facts_from_spaces(spaces, settings.env) if spaces else inspect_env(settings.env)
+    acting = dataclasses.replace(saved, run=Run(saved.run.path, needed))
+    return TrainedPolicy(acting, facts, to_dict(settings)["env"])
+
+
+def _for_acting(settings: Settings, keeps_env: bool) -> Settings:
+    """Without the user's code that only training calls."""
+    env = settings.env if keeps_env else replace(settings.env, id="", kwargs={}, wrappers=[])
+    return replace(settings, env=env, baseline=BaselineSettings(), loss=Plugin(), weights=Plugin())
