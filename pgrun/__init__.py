@@ -1,11 +1,15 @@
 """pgrun: REINFORCE experiments, many seeds at a time."""
 
+import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pgrun.caller import called, to_stderr
 from pgrun.errors import UsageError
+from pgrun.plugins.imports import guarded_path
 from pgrun.version import VERSION
 
 if TYPE_CHECKING:
@@ -19,6 +23,14 @@ __all__ = ["UsageError", "evaluate", "load", "report", "train"]
 _turns: "dict[int, threading.RLock]" = {}
 
 # The imports wait until they are needed: `pgrun --help` must not pay for torch.
+
+
+@contextlib.contextmanager
+def _taking_turns(quiet: bool = False) -> Iterator[None]:
+    """Hydra, torch and Numba keep state for the whole process."""
+    turn = _turns.setdefault(os.getpid(), threading.RLock())
+    with turn, guarded_path(), called(is_quiet=quiet, take_notice=functools.cache(to_stderr)):
+        yield
 
 
 def train(
@@ -37,22 +49,18 @@ def train(
     `env` is a Gymnasium class, a function that makes an environment, or an id.
 
     Bad settings raise UsageError. A run that fails has status "failed" and an `error`.
-    Calls from several threads take turns: Hydra, torch and Numba keep state for the whole process.
+    Calls from several threads take turns.
     """
-    from pgrun.plugins.imports import working_directory_importable
+    with _taking_turns(quiet):
+        from pgrun.cli import python
 
-    with _turns.setdefault(os.getpid(), threading.RLock()), working_directory_importable():
-        from pgrun.cli.python import train_from_python
-
-        return train_from_python(settings, sweep, env, quiet, config_dir, config_name)
+        return python.train(settings, sweep, env, config_dir, config_name)
 
 
 def report(runs: Any, **options: Any) -> Any:
     """Compare the results of `train`, or run directories, as `pgrun report` does."""
-    from pgrun.plugins.imports import working_directory_importable
-
-    with working_directory_importable():
-        from pgrun.reports.python import report_from_python
+    with guarded_path():
+        from pgrun.reports.report import report_from_python
 
         return report_from_python(runs, **options)
 
@@ -64,9 +72,7 @@ def load(
 
     It needs no environment. A network of your own is imported only with `trust=True`.
     """
-    from pgrun.plugins.imports import working_directory_importable
-
-    with working_directory_importable():
+    with guarded_path():
         from pgrun.saved.trained_policy import load_policy
 
         return load_policy(directory, str(checkpoint), trust)
@@ -87,11 +93,9 @@ def evaluate(
     `runs` are results of `train`, or directories. `changes` are `env.*` settings by dotted key.
     `against` lists "random" and functions from an observation to an action.
     """
-    from pgrun.plugins.imports import working_directory_importable
+    with _taking_turns():
+        from pgrun.cli import python
 
-    with _turns.setdefault(os.getpid(), threading.RLock()), working_directory_importable():
-        from pgrun.cli.python_evaluate import evaluate_from_python
-
-        return evaluate_from_python(
+        return python.evaluate(
             runs, changes or {}, against, episodes, greedy, str(checkpoint), trust
         )

@@ -2,17 +2,22 @@
 
 import contextlib
 import csv
+import hashlib
 import io
 import math
 import os
 import re
 import shlex
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
 
 TERMINAL_WIDTH = 100
+_MAX_NAME_BYTES = 120
 _IS_WINDOWS = os.name == "nt"
 
 
@@ -21,8 +26,16 @@ def say(text: str) -> None:
     with contextlib.suppress(OSError):
         try:
             print(text, flush=True)
-        except UnicodeEncodeError:  # a script's output, redirected to a file in a Windows code page
+        except UnicodeEncodeError:  # under an ASCII locale, or redirected to a Windows code page
             print(text.encode("ascii", "backslashreplace").decode(), flush=True)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """In the order in which each key first comes."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
 
 
 def typed_path(text: str | os.PathLike[str]) -> Path:
@@ -104,6 +117,16 @@ def _cell(value: Any) -> Any:
     return value
 
 
+def safe_name(pairs: Iterable[tuple[str, str]]) -> str:
+    """Such as `gamma_0.9,baseline_value`. Text that a path cannot hold is replaced, and a hash added."""
+    plain = ",".join(f"{key}_{value}" for key, value in pairs)
+    listed = re.sub(r"\[([\d,]*)\]", lambda match: match[1].replace(",", "x") or "none", plain)
+    name = re.sub(r"[^\w.,+-]+", "-", listed).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
+    if name == listed and not name.endswith("."):
+        return name
+    return f"{name.strip('.-')}-{hashlib.sha256(os.fsencode(plain)).hexdigest()[:6]}"
+
+
 def spelled(value: Any) -> str:
     """A setting's value as it would be typed."""
     if value is None or isinstance(value, bool):
@@ -111,6 +134,15 @@ def spelled(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(spelled, value))}]"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def spelled_budget(budget: Mapping[str, int]) -> str:
+    amounts = " or ".join(f"{amount:,} {unit}" for unit, amount in budget.items())
+    return f"{amounts}, whichever came first" if len(budget) > 1 else amounts
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def spelled_exactly(value: Any) -> str:

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import pytest
 from hypothesis import settings
 
@@ -26,14 +28,20 @@ def train():
     return lambda line: pgrun.train(["plot=false", *line.split()])
 
 
+class Printed(NamedTuple):
+    output: str
+    errors: str
+
+
 @pytest.fixture
 def command(capsys):
-    """Run a pgrun command in this process. Gives its status, output and error output."""
+    """Run a pgrun command in this process. It must end with `status`."""
 
-    def run(line, *more):
+    def run(line, *more, status=0):
         capsys.readouterr()
-        status = main([*line.split(), *map(str, more)])
-        return status, *capsys.readouterr()
+        found, printed = main([*line.split(), *map(str, more)]), Printed(*capsys.readouterr())
+        assert found == status, printed.errors
+        return printed
 
     return run
 
@@ -43,9 +51,9 @@ def refusal(command):
     """Run a command that must be refused in one line, and give that line."""
 
     def run(line, *more):
-        status, _, errors = command(line, *more)
+        errors = command(line, *more, status=2).errors
         lines = [line for line in errors.splitlines() if not line.startswith("Compiling")]
-        assert status == 2 and len(lines) == 1, errors
+        assert len(lines) == 1, errors
         return lines[0]
 
     return run

@@ -12,10 +12,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from pgrun.config.compose import Composer, own_hydra_state, settings_of, task_tree
+from pgrun.config.command import Command, parse_override
+from pgrun.config.compose import Composer, own_hydra_state
+from pgrun.config.schema import parse_settings
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.system.processes import Cores
-from pgrun.training.population import Population
+from pgrun.training.learner import Learner
 
 ROOT = Path(__file__).parents[1]
 PGRUN = str(Path(sys.executable).with_name("pgrun"))
@@ -26,35 +28,39 @@ posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, fo
 
 @functools.cache
 def settings_for(line):
+    """As composed: a null is not yet what the environment registers."""
+    overrides = list(map(parse_override, line.split()))
     with own_hydra_state():
-        return settings_of(task_tree(Composer().compose(line.split())), line.split())
+        settings = parse_settings(Composer(Command(overrides)).job(overrides, 0, Path()).tree)
+    is_auto = settings.net.name == "auto"
+    return replace(settings, net=replace(settings.net, name="medium")) if is_auto else settings
 
 
-def population_for(line, seeds=(0,), device="cpu"):
-    return Population([replace(settings_for(line), seed=seed) for seed in seeds], device, Cores())
+def learner_for(line, seeds=(0,), device="cpu"):
+    return Learner([replace(settings_for(line), seed=seed) for seed in seeds], device, Cores())
 
 
-def objective_of(population, batch):
-    estimator = population.estimator
-    return estimator.objective(population.policy, batch, estimator.estimate(batch))
+def objective_of(learner, batch):
+    estimator = learner.estimator
+    return estimator.objective(learner.policy, batch, estimator.estimate(batch))
 
 
-def gradient_of(population, batch, just_acted=True):
+def gradient_of(learner, batch, just_acted=True):
     """g, as a tensor [runs, parameters] in torch's order."""
-    objective = objective_of(population, batch)
+    objective = objective_of(learner, batch)
     gradient = objective.gradient(batch.outputs if just_acted else objective.outputs())
-    return torch.tensor(gradient[:, population.policy.network.columns]).double()
+    return torch.tensor(gradient[:, learner.policy.network.columns]).double()
 
 
-def scores_of(population, batch):
+def scores_of(learner, batch):
     """Each step's log-probability and entropy, as learning sees them."""
-    objective = objective_of(population, batch)
+    objective = objective_of(learner, batch)
     objective.slopes(objective.outputs())
     return torch.tensor(objective.terms.log_probs), torch.tensor(objective.terms.entropy)
 
 
-def set_parameters(population, values):
-    population.policy.network.load_state({"network/parameters": np.asarray(values)})
+def set_parameters(learner, values):
+    learner.policy.network.load_state({"network/parameters": np.asarray(values)})
 
 
 def environment(**extra):
@@ -114,14 +120,12 @@ def assert_same_run(first, second, budget_differs=False):
     for name in ("episodes.csv", "updates.csv"):
         assert Path(first, name).read_bytes() == Path(second, name).read_bytes(), name
     one, other = read_checkpoint(Path(first)), read_checkpoint(Path(second))
-    marks = [
-        {k: (v.episodes, v.recent_return) for k, v in c.snapshots.items()} for c in (one, other)
-    ]
-    labels = one.snapshots.keys() & other.snapshots.keys()
+    marks = [{k: (v.episodes, v.recent_return) for k, v in c.kept.items()} for c in (one, other)]
+    labels = one.kept.keys() & other.kept.keys()
     assert {"0", "best"} <= labels and all(marks[0][label] == marks[1][label] for label in labels)
     assert budget_differs or marks[0] == marks[1]
     pairs = [(one.tensors, other.tensors)]
-    pairs += [(one.snapshots[label].tensors, other.snapshots[label].tensors) for label in labels]
+    pairs += [(one.kept[label].tensors, other.kept[label].tensors) for label in labels]
     for ours, theirs in pairs:
         assert ours.keys() == theirs.keys()
         for name in ours.keys() - {"estimator/baseline/table"}:  # as wide as the population needed

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 from helpers import assert_same_run
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from pgrun.config.command import Command, parse_override
 from pgrun.config.compose import Composer, own_hydra_state
 from pgrun.runner import study
-from pgrun.runner.launchers import prepare_launch
+from pgrun.runner.launchers import Launcher
 
 BEST = "optimization_results.yaml"
 STUDY = (
@@ -25,15 +25,15 @@ STORAGE = "hydra.sweeper.storage=sqlite:///study.db"
 @pytest.mark.parametrize("sampler", [TPE, f"{GRID} {STORAGE}"], ids=["tpe", "stored grid"])
 def test_a_study_continues_when_requeued_or_resumed(command, monkeypatch, sampler):
     line = f"{STUDY} {sampler}"
-    assert command(line)[0] == 0
+    command(line)
     for name in ("trial_002", BEST):
         shutil.move(f"s/{name}", name)
     shutil.copytree("s", "moved")
 
-    assert "add --trust" in command("resume moved")[1] and not Path("moved/trial_002").exists()
-    assert command("resume moved --trust")[0] == 0
+    assert "add --trust" in command("resume moved").output and not Path("moved/trial_002").exists()
+    command("resume moved --trust")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert command(line)[0] == 0
+    command(line)
     for root in map(Path, ("s", "moved")):
         assert_same_run(root / "trial_002/seed_0", "trial_002/seed_0")
         assert (root / BEST).read_text() == Path(BEST).read_text()
@@ -42,34 +42,32 @@ def test_a_study_continues_when_requeued_or_resumed(command, monkeypatch, sample
 
 def test_a_named_study_in_a_database_is_not_continued(command, refusal, monkeypatch):
     line = f"{STUDY} {TPE} {STORAGE} hydra.sweeper.study_name=mine"
-    assert command(line)[0] == 0
+    command(line)
     Path("s", BEST).unlink()
     stored = Path("study.db").read_bytes()
 
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert "Choose another output_dir" in refusal(line)
-    status, output, _ = command("resume s --trust")
-    assert status == 0 and "only the trials that have started" in output
+    output = command("resume s --trust").output
+    assert "only the trials that have started" in output
     assert Path("study.db").read_bytes() == stored
 
 
 @pytest.mark.parametrize("form", ["hydra.sweeper.storage={}", "hydra.sweeper={{storage:'{}'}}"])
-def test_the_password_of_a_database_is_not_saved(tmp_path, form):
+def test_the_password_of_a_database_is_not_saved(form):
     typed = ["+tune=lr_gamma", form.format("mysql://me:secret@localhost/studies")]
     with own_hydra_state():
-        config = Composer().compose(typed, RunMode.MULTIRUN)
-        with study.repeatable(config, tmp_path, is_continuing=False):
-            assert "secret" not in (tmp_path / study.RECORD).read_text()
+        composer = Composer(Command(list(map(parse_override, typed)), is_sweep=True))
+        assert study.saved_command(composer) is None
 
 
 @pytest.mark.parametrize("chosen", [{}, {"object_store_memory": 5}])
 def test_ray_is_given_no_size_but_the_users(chosen):
     with own_hydra_state():
-        composer = Composer()
-        config = composer.compose([], RunMode.MULTIRUN)
+        config = (composer := Composer(Command(is_sweep=True))).config
         launcher = {"_target_": "plugin.RayLauncher", "ray": {"init": chosen}}
         OmegaConf.update(config, "hydra.launcher", launcher, merge=False, force_add=True)
-        prepare_launch(composer, config, [], Path("sweep").absolute())
+        Launcher(composer, Path("sweep").absolute())
         init = OmegaConf.create(OmegaConf.to_container(config.hydra.launcher.ray.init))
     init.setdefault("object_store_memory", 1000)  # as the launcher does before ray.init(**init)
     assert init == {"include_dashboard": False, "object_store_memory": None} | chosen

@@ -16,7 +16,8 @@ import yaml
 from helpers import PGRUN, ROOT, python, settings_for, shell, summary
 
 import pgrun
-from pgrun.runner.plan import EnvCatalogue, Job, runs_of
+from pgrun.config.checks import check
+from pgrun.envs.catalogue import inspect_env
 
 REFUSALS = {
     "gama=0.9": "Did you mean gamma?",
@@ -114,7 +115,7 @@ def test_typed_settings_beat_the_recipe(command):
     shown = yaml.safe_load(
         command(
             "experiment=textbook env=acrobot net=large steps=1e4 steps_per_update=900 --cfg job"
-        )[1]
+        ).output
     )
     assert (shown["episodes"], shown["steps"], shown["episodes_per_update"]) == (None, 10000, None)
     assert shown["net"]["hidden"] == [256, 256] and shown["gamma"] == 0.98
@@ -159,7 +160,7 @@ def test_every_tuned_recipe_is_valid(env):
         pytest.importorskip("mujoco")
     if env == "lunarlander":
         pytest.importorskip("Box2D")
-    assert len(runs_of([Job("", settings)], Path(), EnvCatalogue(), alone=True)) == 1
+    check(settings, inspect_env(settings.env))  # which raises at any fault
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -171,7 +172,7 @@ def test_a_users_yaml_wins_however_it_was_saved(command, encoding):
     for name, text in files.items():
         Path("conf", name).parent.mkdir(parents=True)
         Path("conf", name).write_text(text, encoding, newline="\r\n")
-    shown = yaml.safe_load(command("--config-dir conf experiment=mine --cfg job")[1])
+    shown = yaml.safe_load(command("--config-dir conf experiment=mine --cfg job").output)
     assert (shown["env"]["id"], shown["lr"]) == ("CartPole-v0", 3e-4)
     assert (shown["steps"], shown["episodes"]) == (1000, None), (
         "a file's budget replaces the recipe's"
@@ -184,17 +185,16 @@ def test_a_users_top_level_file_is_used_or_they_are_told(command, refusal):
     Path("config.yaml").write_text(
         (ROOT / "conf/config.yaml").read_text().replace("seed: 0", "seed: 7")
     )
-    assert "seed: 7" in command("--config-dir . --cfg job")[1]
+    assert "seed: 7" in command("--config-dir . --cfg job").output
     Path("config.yaml").rename("old.txt")
     Path("mine.yaml").write_text("defaults: [config, _self_]\ngamma: 0.5\n")
-    assert "gamma: 0.5" in command("--config-dir . --config-name mine --cfg job")[1]
+    assert "gamma: 0.5" in command("--config-dir . --config-name mine --cfg job").output
     Path("mine.yaml").write_text("gamma: [0.5\n")
     assert "mine.yaml is not valid YAML" in refusal("--config-dir . --config-name mine")
 
 
 def test_a_run_says_what_it_does_and_where_it_went(command):
-    status, output, _ = command("episodes=16 entropy_bonus=0.01 output_dir=run")
-    assert status == 0
+    output = command("episodes=16 entropy_bonus=0.01 output_dir=run").output
     for part in (
         "returns=to_go baseline=value",
         "entropy_bonus=0.01",
@@ -221,10 +221,11 @@ def test_awkward_paths(command, monkeypatch, launch):
     name = "a=b [1] ~'实验'"
     Path(name).mkdir()
     monkeypatch.chdir(name)
-    assert command(f"episodes=8 plot=false {launch}", f"output_dir={name}")[0] == 0
-    assert command(f"episodes=8 plot=false {launch}")[0] == 0
+    command(f"episodes=8 plot=false {launch}", f"output_dir={name}")
+    command(f"episodes=8 plot=false {launch}")
     assert sorted(os.listdir()) == [name, "outputs"]
-    assert command("resume", name, "episodes=16")[0] == command("eval --episodes 2", name)[0] == 0
+    command("resume", name, "episodes=16")
+    command("eval --episodes 2", name)
 
 
 def test_hydras_own_directory_settings(train):
@@ -304,5 +305,5 @@ def test_the_template_works_from_its_own_folder():
 
 def test_without_a_terminal_progress_is_plain_lines(command, monkeypatch):
     monkeypatch.setattr("pgrun.runner.progress._PLAIN_LINE_SECONDS", 0)
-    _, output, errors = command("episodes=16 plot=false")
+    output, errors = command("episodes=16 plot=false")
     assert "100% 16 episodes, return" in output and "\r" not in output + errors

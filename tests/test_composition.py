@@ -16,9 +16,11 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from pgrun.cli.job_configs import JobConfigs, SweptJob
+from pgrun.config.command import Command, parse_override
 from pgrun.config.compose import Composer, own_hydra_state
 from pgrun.config.hydra_internals import ConfigLoaderImpl
+from pgrun.config.loader import Loader
+from pgrun.config.schema import with_budget_and_batch
 
 QUICK = "updates=1 episodes_per_update=2 cores=1"
 FILES = {
@@ -45,7 +47,7 @@ def _files():
 
 @pytest.fixture
 def shown(command):
-    return lambda line: yaml.safe_load(command(f"--config-dir conf --cfg job {line}")[1])
+    return lambda line: yaml.safe_load(command(f"--config-dir conf --cfg job {line}").output)
 
 
 def saved(root):
@@ -72,27 +74,28 @@ def test_each_jobs_config_equals_what_hydra_composes(grid):
 
     axes = {k: values(v) for k, _, v in (item.partition("=") for item in grid.split())}
     for_hydra = [f"{key}={axes.pop(key)[0]}" for key in list(axes) if key.startswith("hydra.")]
-    varied = [key.lstrip("+") for key in axes if len(axes[key]) > 1]
     with own_hydra_state():
-        composer = Composer("conf")
+        composer = Composer(Command(list(map(parse_override, grid.split())), True, "conf"))
         stock = ConfigLoaderImpl(composer.loader.get_search_path())
-        sweep = composer.compose(for_hydra, RunMode.MULTIRUN)
-        configs = JobConfigs(composer, sweep, varied)
-        for number, chosen in enumerate(itertools.product(*axes.values())):
+        sweep = stock.load_configuration("config", for_hydra, RunMode.MULTIRUN)
+        jobs = zip(composer.grid(), itertools.product(*axes.values()), strict=True)
+        for number, (overrides, chosen) in enumerate(jobs):
             job = [f"{key}={value}" for key, value in zip(axes, chosen, strict=True)]
-            ours, _ = configs.resolve(SweptJob(job, number, Path()))
+            ours = composer.job(overrides, number, Path()).tree
             hydras = stock.load_sweep_config(sweep, job)
             hydras.hydra.job.num = hydras.hydra.job.id = number
             HydraConfig.instance().set_config(hydras)
             expected = OmegaConf.masked_copy(hydras, [key for key in hydras if key != "hydra"])
-            assert ours == OmegaConf.to_container(expected, resolve=True)
+            assert ours == with_budget_and_batch(
+                OmegaConf.to_container(expected, resolve=True), axes
+            )
 
 
 def test_plain_values_are_not_composed_anew(train, monkeypatch):
-    calls, compose = [], Composer.compose
-    monkeypatch.setattr(Composer, "compose", lambda *a: calls.append(a) or compose(*a))
-    train(f"-m {QUICK} env.id=Acrobot-v1 lr=0.1,0.2 gamma=0.5,0.6,0.7 critic.lr=${{lr}}")
-    assert len(calls) == 2
+    calls, load = [], Loader.load_configuration
+    monkeypatch.setattr(Loader, "load_configuration", lambda *a: calls.append(a) or load(*a))
+    train(f"-m {QUICK} lr=0.1,0.2 gamma=0.5,0.6,0.7 critic.lr=${{lr}}")
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("launcher", ["pgrun", "basic"])
@@ -231,16 +234,16 @@ def test_what_would_be_ignored_is_refused(refusal, line, expected):
 
 def test_resolve(command):
     line = "--cfg hydra hydra.run.dir=${gamma} hydra/launcher=submitit_local"
-    assert yaml.safe_load(command(line)[1])["hydra"]["run"]["dir"] == "${gamma}"
-    assert yaml.safe_load(command(f"{line} --resolve")[1])["hydra"]["run"]["dir"] == "0.99"
+    assert yaml.safe_load(command(line).output)["hydra"]["run"]["dir"] == "${gamma}"
+    assert yaml.safe_load(command(f"{line} --resolve").output)["hydra"]["run"]["dir"] == "0.99"
 
 
 class Logs(Callback):
     def on_job_start(self, config, **_):
-        logging.getLogger("mine").info("start %s", config.lr)
+        logging.getLogger("mine").info("start %g", config.lr)
 
     def on_job_end(self, config, job_return, **_):
-        logging.getLogger("mine").info("%s %s", job_return.status.name, job_return.cfg.lr)
+        logging.getLogger("mine").info("%s %g", job_return.status.name, job_return.cfg.lr)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
 """Which device a job gets, with gpus that are only pretended."""
 
-import ctypes
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,12 +9,13 @@ import torch
 from helpers import settings_for
 from msgspec.structs import replace
 
+from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.errors import UsageError
 from pgrun.plugins.generators import globals_preserved, seed_globals
-from pgrun.runner import execute, gpus
-from pgrun.runner.plan import EnvCatalogue
-from pgrun.runner.populations import Piece, plan_pieces
+from pgrun.runner import gpus
+from pgrun.runner.populations import Population, populations_of
 from pgrun.store.run import Run
+from pgrun.system.pool import Pool
 from pgrun.system.processes import Cores
 
 SCREENS = "env=gym env.id=test_images:Spot +env.kwargs.shape=[84,84,3] net=conv"
@@ -42,7 +41,7 @@ def runs_of(line, count=1):
 
 
 def plan(line, count=1):
-    return plan_pieces(runs_of(line, count), EnvCatalogue(), cores=8)
+    return populations_of(runs_of(line, count), EnvCatalogue(), cores=8)
 
 
 @pytest.mark.parametrize(
@@ -62,26 +61,28 @@ def test_auto_tries_a_card_only_for_a_large_network(with_cards, line, expected):
 
 def test_runs_are_spread_over_the_cards(with_cards):
     with_cards(working(3))
-    assert [piece.device[-1] for piece in plan(SCREENS, 6)] == [*"012012"]
-    assert [len(piece.runs) for piece in plan("device=cuda", 9)] == [3, 3, 3]
-    assert {piece.device for piece in plan("device=cuda:1", 9)} == {"cuda:1"}
+    assert [one.device[-1] for one in plan(SCREENS, 6)] == [*"012012"]
+    assert [len(one.runs) for one in plan("device=cuda", 9)] == [3, 3, 3]
+    assert {one.device for one in plan("device=cuda:1", 9)} == {"cuda:1"}
     with pytest.raises(UsageError, match="cuda:0, cuda:1, cuda:2"):
         plan("device=cuda:3")
 
 
-def test_a_job_too_large_for_the_card_trains_in_pieces(with_cards):
+def test_a_job_too_large_for_the_card_trains_in_parts(with_cards):
     for free, is_split in ((2**28, True), (2**36, False)):
         with_cards(working(1, free))
-        pieces = plan("experiment=textbook device=cuda", 1000)
-        assert sorted(run.settings.seed for piece in pieces for run in piece.runs) == [*range(1000)]
-        assert (len(pieces) > 1) == is_split
+        populations = plan("experiment=textbook device=cuda", 1000)
+        assert sorted(run.settings.seed for one in populations for run in one.runs) == [
+            *range(1000)
+        ]
+        assert (len(populations) > 1) == is_split
 
 
 def test_a_broken_card_stops_cuda_but_not_auto(with_cards, refusal, command):
     with_cards(BROKEN)
     assert "no kernel image. Use device=cpu." in refusal("device=cuda")
-    status, output, errors = command("-m net.hidden=[1024,1024],[1025,1024] episodes=1 plot=false")
-    assert status == 0 and "on cpu" in output and errors.count("Training on the CPU, since") == 1
+    output, errors = command("-m net.hidden=[1024,1024],[1025,1024] episodes=1 plot=false")
+    assert "on cpu" in output and errors.count("Training on the CPU, since") == 1
 
 
 def test_each_card_is_tried_with_real_work(monkeypatch):
@@ -105,12 +106,11 @@ def test_a_trial_that_crashes_is_a_problem_not_a_crash(monkeypatch):
 
 def test_cpu_jobs_start_beside_gpu_jobs_and_each_card_takes_one():
     devices = ["cuda:0", "cuda:0", "cuda:1", "cpu", "cpu", "cpu"]
-    pieces = [Piece(runs_of("experiment=plain"), device) for device in devices]
-    stop, busy = SimpleNamespace(flag=ctypes.c_bool()), []
-    queue = execute._Scheduler(pieces, Cores(4, "fork", may_spawn=True), stop, None)
-    while piece := queue._next_piece(busy):
-        busy.append(piece)
-    started = [(piece.device, queue._launcher(piece).start_method) for piece in busy]
+    populations, busy = [Population(runs_of("experiment=plain"), device) for device in devices], []
+    pool = Pool(None, None, populations, Cores(4, "fork", may_spawn=True))
+    while population := pool._next_task(busy):
+        busy.append(population)
+    started = [(one.device, pool._starter(one).start_method) for one in busy]
     assert started == [("cuda:0", "spawn"), ("cuda:1", "spawn"), ("cpu", "fork"), ("cpu", "fork")]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import toys
 from gymnasium.utils.env_checker import check_env
-from helpers import population_for, python, set_parameters, settings_for
+from helpers import learner_for, python, set_parameters, settings_for
 
 from pgrun.envs import integer, normal, register, uniform
 from pgrun.envs.builtin import COMPILED
@@ -67,7 +67,7 @@ def test_starts_span_gymnasiums_range(env_id):
 
 def test_a_compiled_rollout_replays_in_gymnasium():
     episodes, env = (
-        population_for("experiment=plain episodes_per_update=40").collect(),
+        learner_for("experiment=plain episodes_per_update=40").collect(),
         gym.make("CartPole-v1").unwrapped,
     )
     for index, first in enumerate(episodes.layout.first_steps):
@@ -83,14 +83,14 @@ def test_a_compiled_rollout_replays_in_gymnasium():
 
 @pytest.mark.parametrize("right", [2 - 2**0.5, 0.3])
 def test_corridor_has_the_books_values(right):
-    population = population_for("experiment=corridor episodes_per_update=40000")
-    set_parameters(population, [0, 0, np.log(1 - right), np.log(right)])
+    learner = learner_for("experiment=corridor episodes_per_update=40000")
+    set_parameters(learner, [0, 0, np.log(1 - right), np.log(right)])
     value = -2 * (2 - right) / (right * (1 - right))  # from the three Bellman equations
-    assert population.collect().episode_returns.mean() == pytest.approx(value, rel=0.02)
+    assert learner.collect().episode_returns.mean() == pytest.approx(value, rel=0.02)
 
 
 def test_corridor_recipe_starts_at_five_percent():
-    actions = population_for("experiment=corridor episodes_per_update=2000").collect().actions
+    actions = learner_for("experiment=corridor episodes_per_update=2000").collect().actions
     assert actions.mean().item() == pytest.approx(0.05, abs=0.003)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pgrun
-from pgrun.saved import sharing
+from pgrun.saved import evaluation
 from pgrun.saved.episodes import play_policy
 from pgrun.system.processes import Cores
 
@@ -101,12 +101,12 @@ def run(train):
 
 
 def test_rules_play_the_same_episodes(run, command):
-    status, output, _ = command(
+    output = command(
         "eval run --trust --episodes 60 --against test_evaluation:two --against random"
-    )
+    ).output
     result = read("run/eval.json")
     rule, chance = result["against"].values()
-    assert status == 0 and result["std_return"] == pytest.approx(np.std(result["returns"], ddof=1))
+    assert result["std_return"] == pytest.approx(np.std(result["returns"], ddof=1))
     assert result["std_return"] > 100  # yet the lead is known exactly
     assert [rule["lead"], *rule["lead_interval"]] == pytest.approx([-2, -2, -2])
     assert result["info"] == {"sold": 2, "is_success": 0} and rule["info"] == {
@@ -120,12 +120,8 @@ def test_rules_play_the_same_episodes(run, command):
 def test_a_changed_task_has_its_own_file(run, command):
     command("eval run --trust --episodes 5")
     plain = Path("run/eval.json").read_bytes()
-    status, output, _ = command("eval run --trust --episodes 5 +env.kwargs.price=4,0.5")
-    assert (
-        status == 0
-        and Path("run/eval.json").read_bytes() == plain
-        and "env.kwargs.price=4" in output
-    )
+    output = command("eval run --trust --episodes 5 +env.kwargs.price=4,0.5").output
+    assert Path("run/eval.json").read_bytes() == plain and "env.kwargs.price=4" in output
     for price in (4, 0.5):
         changed = read(f"run/eval_price_{price}.json")
         assert changed["changed"] == {"env.kwargs.price": price}
@@ -138,7 +134,7 @@ def test_a_changed_task_has_its_own_file(run, command):
 
 def test_a_sweep_is_summed_up_by_setting(train, command):
     train(f"-m {LINE} init.bias=[30,0,0],[0,30,0] num_seeds=5 output_dir=sweep")
-    output = command("eval sweep --trust --episodes 3 --against test_evaluation:three")[1]
+    output = command("eval sweep --trust --episodes 3 --against test_evaluation:three").output
     _, by_setting, against = output.split("\n\n")
     means = [read(path)["mean_return"] for path in Path("sweep").glob("*30x0x0/*/eval.json")]
     cells = next(line for line in by_setting.splitlines() if "30x0x0" in line).split()
@@ -178,7 +174,7 @@ def test_mistakes_get_one_line(run, refusal, more, expected):
 def set_cores(monkeypatch):
     method = "fork" if sys.platform == "linux" else None
     return lambda count: monkeypatch.setattr(
-        sharing, "usable_cores", lambda *_: Cores(count, method)
+        evaluation, "usable_cores", lambda wanted=None: Cores(wanted or count, method)
     )
 
 
@@ -207,7 +203,7 @@ def test_each_result_is_saved_without_waiting_for_the_rest(train, set_cores, mon
 
     def play_in_turn(saved, *arguments):
         deadline = time.monotonic() + 20
-        while saved.run.path == second.directory and time.monotonic() < deadline:
+        while saved.path == second.directory and time.monotonic() < deadline:
             if (first.directory / "eval.json").exists():
                 was_saved.touch()
                 break

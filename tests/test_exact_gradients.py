@@ -1,6 +1,6 @@
 """The shipped estimators against gradients worked out another way.
 
-On the three-state chain every batch can be listed. Each becomes one run of a population, so the
+On the three-state chain every batch can be listed. Each becomes one run of a learner, so the
 expected gradient is the probability-weighted sum of the population's rows, with no sampling.
 """
 
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import BASELINES, NETWORKS, gradient_of, population_for, scores_of, set_parameters
+from helpers import BASELINES, NETWORKS, gradient_of, learner_for, scores_of, set_parameters
 from toys import LIMIT, NEXT, REWARD, TARGET
 
 import pgrun
@@ -95,14 +95,14 @@ def as_episodes(batches):
 
 def fitted_population(line, runs):
     """With THETA in every row, and a baseline that has already learned something."""
-    population, earlier = (
-        population_for(line, seeds=[0] * runs),
+    learner, earlier = (
+        learner_for(line, seeds=[0] * runs),
         as_episodes([list(trajectories())] * runs),
     )
-    set_parameters(population, THETA)
+    set_parameters(learner, THETA)
     for _ in range(5):
-        population.estimator.baseline.fit(earlier, population.estimator.estimate(earlier).returns)
-    return population
+        learner.estimator.baseline.fit(earlier, learner.estimator.estimate(earlier).returns)
+    return learner
 
 
 def test_the_chain_is_a_fair_test():
@@ -116,25 +116,24 @@ def test_the_chain_is_a_fair_test():
 @pytest.mark.parametrize("returns", ["total", "to_go", "discounted_to_go"])
 def test_expected_gradient(returns, baseline, n):
     batches = list(itertools.product(trajectories(), repeat=n))
-    population = fitted_population(f"{CHAIN} returns={returns} baseline={baseline}", len(batches))
+    learner = fitted_population(f"{CHAIN} returns={returns} baseline={baseline}", len(batches))
     episodes = as_episodes(batches)
-    estimate = population.estimator.estimate(episodes)
+    estimate = learner.estimator.estimate(episodes)
     assert (abs(estimate.baseline).max() > 0.5) == (baseline != "none")
 
     chances = torch.tensor([np.prod([chance(one) for one in batch]) for batch in batches])
     expected = analytic(returns) * ((n - 1) / n if baseline == "mean" else 1)
     torch.testing.assert_close(
-        chances @ gradient_of(population, episodes, False), expected, atol=2e-6, rtol=0
+        chances @ gradient_of(learner, episodes, False), expected, atol=2e-6, rtol=0
     )
 
 
 def test_a_users_baseline_adds_no_bias():
-    population = fitted_population(
+    learner = fitted_population(
         f"{CHAIN} returns=discounted_to_go baseline._target_=ideas.TimeBaseline", 1
     )
     mean = sum(
-        chance(one) * gradient_of(population, as_episodes([[one]]), False)[0]
-        for one in trajectories()
+        chance(one) * gradient_of(learner, as_episodes([[one]]), False)[0] for one in trajectories()
     )
     torch.testing.assert_close(mean, analytic("total"), atol=2e-6, rtol=0)
 
@@ -148,11 +147,11 @@ def test_a_users_baseline_adds_no_bias():
     ],
 )
 def test_sampled_gradients_average_to_the_exact_one(path):
-    population = population_for(
+    learner = learner_for(
         f"{CHAIN} returns=discounted_to_go baseline=leave_one_out {path}", range(40)
     )
-    set_parameters(population, THETA)
-    gradients = gradient_of(population, population.collect())
+    set_parameters(learner, THETA)
+    gradients = gradient_of(learner, learner.collect())
     error = gradients.std(0) / 40**0.5
     assert (
         error.max() < 0.006 and ((gradients.mean(0) - analytic("total")).abs() <= 4 * error).all()
@@ -163,11 +162,11 @@ def test_sampled_gradients_average_to_the_exact_one(path):
 def test_gaussian_gradient_has_its_closed_form(compiled, n):
     """J = −Σ ((μ − target)² + σ²), so ∂J/∂μ = −2 (μ − target) and ∂J/∂log σ = −2σ²."""
     line = f"{PLAIN} env=gym env.id=toys:Aim-v0 net=linear baseline=leave_one_out env.compiled={compiled}"
-    population = population_for(f"{line} episodes_per_update={n}", range(30))
+    learner = learner_for(f"{line} episodes_per_update={n}", range(30))
     mean, std = torch.tensor([1.0, 0.2]), torch.tensor([0.5, 1.5])
-    set_parameters(population, torch.cat([torch.zeros(2), mean, std.log()]))
+    set_parameters(learner, torch.cat([torch.zeros(2), mean, std.log()]))
     slope = -2 * (mean - torch.tensor(TARGET))
-    gradients = gradient_of(population, population.collect())
+    gradients = gradient_of(learner, learner.collect())
     error = gradients.std(0) / 30**0.5
     assert error.max() < 0.2
     assert ((gradients.mean(0) - torch.cat([slope, slope, -2 * std**2])).abs() <= 4 * error).all()
@@ -175,9 +174,9 @@ def test_gaussian_gradient_has_its_closed_form(compiled, n):
 
 def test_rollout_frequencies_match_the_scored_probabilities():
     line = f"{PLAIN} env=acrobot net=small init.output_scale=0 init.bias=[0.5,-1,1] episodes_per_update=300"
-    population = population_for(line)
-    episodes = population.collect()
-    scored = scores_of(population, episodes)[0].exp()
+    learner = learner_for(line)
+    episodes = learner.collect()
+    scored = scores_of(learner, episodes)[0].exp()
     for action, expected in enumerate(torch.tensor([0.5, -1, 1]).softmax(0)):
         taken = episodes.actions[:, 0] == action
         torch.testing.assert_close(scored[taken], expected.expand(int(taken.sum())))
@@ -215,11 +214,11 @@ def test_gae_is_the_discounted_sum_of_td_errors(gae_lambda, bootstrap):
     ("baseline", "tolerance"), [("running", 1e-5), ("linear", 0.02), ("value", 0.02)]
 )
 def test_learned_baselines_converge_to_the_mean_return(baseline, tolerance):
-    population, episodes = (
-        population_for(f"{CHAIN} baseline={baseline}"),
+    learner, episodes = (
+        learner_for(f"{CHAIN} baseline={baseline}"),
         as_episodes([list(trajectories())]),
     )
-    estimator = population.estimator
+    estimator = learner.estimator
     assert not estimator.estimate(episodes).baseline.any(), "read before fitting"
     for _ in range(300):
         estimator.baseline.fit(episodes, estimator.estimate(episodes).returns)
@@ -269,10 +268,10 @@ def test_a_users_loss_term_adds_its_gradient():
 @pytest.mark.parametrize("update", ["batch", "per_step"])
 def test_one_update_follows_the_textbook_pseudocode(train, update):
     line = f"{CHAIN} returns=discounted_to_go optimizer=sgd lr=0.5 episodes_per_update=1 episodes=1 update={update}"
-    population = population_for(line)
+    learner = learner_for(line)
     episodes, start = (
-        population.collect(),
-        torch.tensor(population.policy.state()["network/parameters"][0]).double(),
+        learner.collect(),
+        torch.tensor(learner.policy.state()["network/parameters"][0]).double(),
     )
     theta, rewards = start, episodes.rewards.tolist()
     for t, (seen, action) in enumerate(zip(episodes.observations, episodes.actions, strict=True)):
@@ -291,12 +290,12 @@ def test_one_update_follows_the_textbook_pseudocode(train, update):
 def test_the_corridor_baseline_is_the_books_algorithm(train):
     """Sutton and Barto's REINFORCE with baseline, on the episodes that pgrun plays."""
     line = f"experiment=corridor_baseline {PLAIN.split()[1]}"
-    population, w = population_for(line), 0.0
-    theta = np.array(population.settings.init.bias)
+    learner, w = learner_for(line), 0.0
+    theta = np.array(learner.settings.init.bias)
     for number in range(4):
-        population.counters.episodes[:] = number
-        set_parameters(population, [0, 0, *theta])
-        actions = population.collect().actions[:, 0].astype(int)
+        learner.counters.episodes[:] = number
+        set_parameters(learner, [0, 0, *theta])
+        actions = learner.collect().actions[:, 0].astype(int)
         for t, action in enumerate(actions):
             delta = -(len(actions) - t) - w
             w += 2**-6 * delta

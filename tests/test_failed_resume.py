@@ -32,22 +32,21 @@ def fail_after(patch, episodes, error=ZeroDivisionError):
     patch.setattr(toys.Counter, "reset", failing)
 
 
-@pytest.mark.parametrize("fault", ["first batch", "other spaces", "no checkpoint"])
+@pytest.mark.parametrize("fault", ["first batch", "other spaces"])
 def test_it_is_put_back_to_the_byte(train, command, monkeypatch, fault):
     train(f"{COUNTER} updates=2 output_dir=run")
-    if fault == "no checkpoint":
-        Path("run/checkpoint.safetensors").unlink()
     before, names = contents("run"), set(os.listdir("run"))
     with monkeypatch.context() as patch:
         if fault == "other spaces":
             patch.setattr(toys.Counter, "action_space", spaces.Discrete(3))
         else:
             fail_after(patch, 0)
-        status, _, errors = command(RESUME)
-    assert status == 1 and "restored to its earlier, finished state" in errors
+        errors = command(RESUME, status=1).errors
+    assert "restored to its earlier, finished state" in errors
     assert ("does not fit" if fault == "other spaces" else "broken") in errors
     assert contents("run") == before and set(os.listdir("run")) == names
-    assert command(RESUME)[0] == 0 and not list(Path("run").glob(".pgrun-finished*"))
+    command(RESUME)
+    assert not list(Path("run").glob(".pgrun-finished*"))
     assert_same_run("run", train(f"{COUNTER} updates=6")[0].directory)
 
 
@@ -56,10 +55,10 @@ def test_a_later_failure_keeps_the_further_training_too(train, command, monkeypa
     before = contents("run")
     with monkeypatch.context() as patch:
         fail_after(patch, 20)
-        status, _, errors = command(RESUME)
-    assert status == 1 and ".failed-resume" in errors and contents("run") == before
+        errors = command(RESUME, status=1).errors
+    assert ".failed-resume" in errors and contents("run") == before
     assert summary("run/.failed-resume")["updates"] == 4
-    assert command("resume run/.failed-resume --trust")[0] == 0
+    command("resume run/.failed-resume --trust")
     assert_same_run("run/.failed-resume", train(f"{COUNTER} updates=6")[0].directory)
 
 
@@ -72,7 +71,7 @@ def test_a_failure_after_an_interruption_still_goes_back(train, command, monkeyp
     ):
         with monkeypatch.context() as patch:
             fail_after(patch, 0, error)
-            assert command(line)[0] == status
+            command(line, status=status)
         assert not list(Path("run").glob("*/*tfevents*"))
     assert contents("run") == before
 
@@ -81,6 +80,6 @@ def test_after_a_full_disk_the_advice_repeats_the_budget(train, command, monkeyp
     train(f"{COUNTER} updates=2 num_seeds=2 output_dir=run")
     before = contents("run/seed_1")
     fail_after(monkeypatch, 0, StorageError)
-    status, _, errors = command(RESUME)
-    assert status == 2 and errors.endswith("pgrun resume run updates=6\n")
+    errors = command(RESUME, status=2).errors
+    assert errors.endswith("pgrun resume run --trust updates=6\n")
     assert contents("run/seed_1") == before

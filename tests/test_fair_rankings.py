@@ -9,8 +9,9 @@ from written_runs import closing_table, column, run_report, write_run
 
 from pgrun.reports.history import History
 from pgrun.reports.options import Options
-from pgrun.reports.ranking import compare
+from pgrun.reports.scoring import rank_training
 from pgrun.store.directory import find_runs
+from pgrun.store.run import EarlierBudget, Record
 
 
 def write_sweep(seeds=5, line=""):
@@ -118,8 +119,8 @@ def test_budgets_in_different_units_are_ranked_together_only_on_request(command)
 
 def test_a_run_resumed_past_its_sweep_keeps_its_place():
     write_sweep()
-    Path("runs/sweep/results.csv").touch()  # as the sweep left it
-    write_run("runs/sweep/a", "lr=0.1", 4, [0] * 100 + [84] * 100 + [7] * 100)
+    extended = Record(earlier_budgets=[EarlierBudget({"episodes": 200}, was_spent=True)])
+    write_run("runs/sweep/a", "lr=0.1", 4, [0] * 100 + [84] * 100 + [7] * 100, record=extended)
     rows, _ = closing_table()
     assert column(rows, "seeds") == [5, 5, 1] and column(rows, "iqm") == [82, 32, 7]
 
@@ -212,5 +213,5 @@ def test_a_setting_that_failed_only_later_is_scored_at_an_earlier_budget():
     for seed in (0, 1):
         write_run("runs/a", "gamma=0.99 episodes=1000", seed, [100] * 900, "failed")
         write_run("runs/b", "gamma=0.9 episodes=1000", seed, [10] * 1000)
-    (ranking,) = compare([*map(History, find_runs(Path("runs")))], Options(at=500))
-    assert [group.score for group in ranking.groups] == [100, 10]
+    (ranking,) = rank_training([*map(History, find_runs(Path("runs")))], Options(at=500))
+    assert [row["score"] for row in ranking.rows] == [100, 10]

@@ -11,8 +11,8 @@ from fake_gpu import FakeGpu
 from helpers import BASELINES, settings_for
 from msgspec.structs import replace
 
-from pgrun.runner.populations import Piece
-from pgrun.runner.worker import train_piece
+from pgrun.runner.populations import Population
+from pgrun.runner.worker import train_population
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.run import Run
 from pgrun.store.tables import read_table
@@ -32,9 +32,9 @@ def train_on(device, folder, line):
         for seed in range(1 if "_target_" in line or "net=" in line else 2)
     ]
     for run in runs:
-        run.write_config()
-    ended = train_piece(Piece(runs, device), Cores(), ctypes.c_bool(), lambda _: None)
-    assert not ended.error, ended.trace
+        run.write()
+    failure = train_population(ctypes.c_bool(), Population(runs, device), Cores(), lambda _: None)
+    assert not failure, failure.trace
     return runs[-1].path
 
 

@@ -4,9 +4,9 @@ import re
 
 from helpers import ROOT, python
 
-from pgrun.config.hydra_internals import ConfigLoaderImpl, basic_sweeper, file_config_source
+from pgrun.config.hydra_internals import ConfigLoaderImpl, file_config_source
 
-BASES = (ConfigLoaderImpl, basic_sweeper.BasicSweeper, file_config_source.FileConfigSource)
+BASES = (ConfigLoaderImpl, file_config_source.FileConfigSource)
 
 
 def test_no_other_file_uses_a_private_name():

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same_run, gradient_of, objective_of, population_for
+from helpers import assert_same_run, gradient_of, learner_for, objective_of
 from torch import nn
 
 import pgrun
@@ -89,22 +89,20 @@ def as_batch(theta, plays):
 
 
 def with_strong_weights(line):
-    population = population_for(line)
-    population.policy.network.parameters *= 3
-    return population, torch.tensor(population.policy.state()["network/parameters"][0]).double()
+    learner = learner_for(line)
+    learner.policy.network.parameters *= 3
+    return learner, torch.tensor(learner.policy.state()["network/parameters"][0]).double()
 
 
 @pytest.mark.parametrize("baseline", ["none", "value"])
 def test_the_expected_gradient_is_exact(baseline):
-    population, theta = with_strong_weights(
-        f"{RECALL} returns=discounted_to_go baseline={baseline}"
-    )
+    learner, theta = with_strong_weights(f"{RECALL} returns=discounted_to_go baseline={baseline}")
     for _ in range(20):
         earlier = as_batch(theta, PLAYS)
-        population.estimator.fit(earlier, population.estimator.estimate(earlier).returns)
+        learner.estimator.fit(earlier, learner.estimator.estimate(earlier).returns)
     total = sum(
         walk(theta, *one)[0] * walk(theta, *other)[0]
-        * gradient_of(population, as_batch(theta, [one, other]), just_acted=False)[0]
+        * gradient_of(learner, as_batch(theta, [one, other]), just_acted=False)[0]
         for one, other in itertools.product(PLAYS, repeat=2)
     )  # fmt: skip
     exact = torch.func.grad(expected_return)(theta)
@@ -130,16 +128,16 @@ def test_the_compiled_recurrence_matches_torchs(hidden):
 
 
 def test_the_critic_tells_apart_what_only_the_memory_does():
-    population, theta = with_strong_weights(f"{RECALL} baseline=value critic.gradient_steps=300")
+    learner, theta = with_strong_weights(f"{RECALL} baseline=value critic.gradient_steps=300")
     batch = as_batch(theta, [(1, (0, 1, 1)), (-1, (0, 1, 1))])
-    population.estimator.fit(batch, population.estimator.estimate(batch).returns)
-    last = population.estimator.estimate(batch).baseline[batch.t == 2]
+    learner.estimator.fit(batch, learner.estimator.estimate(batch).returns)
+    last = learner.estimator.estimate(batch).baseline[batch.t == 2]
     np.testing.assert_allclose(last, [2, 0], atol=0.1)
 
 
 def test_the_recorded_memory_is_the_equations():
-    population, theta = with_strong_weights(f"{RECALL} env.stateless=true")
-    batch = population.collect()
+    learner, theta = with_strong_weights(f"{RECALL} env.stateless=true")
+    batch = learner.collect()
     for first, length in zip(batch.layout.first_steps, batch.lengths, strict=True):
         rows = slice(first, first + length)
         memory = walk(theta, batch.observations[first, 0], batch.actions[rows, 0].astype(int))[1]
@@ -156,17 +154,17 @@ def test_the_recorded_memory_is_the_equations():
 )
 def test_what_is_scored_is_what_acted(more):
     line = f"{POSITIONS} {more}".replace("net=gru net.hidden=[8,6] net._", "net._")
-    population, _ = with_strong_weights(line)
-    batch = population.collect()
+    learner, _ = with_strong_weights(line)
+    batch = learner.collect()
     assert len(set(batch.lengths)) > 2
-    np.testing.assert_allclose(objective_of(population, batch).outputs(), batch.outputs, atol=1e-4)
+    np.testing.assert_allclose(objective_of(learner, batch).outputs(), batch.outputs, atol=1e-4)
 
 
 def test_some_steps_are_scored_after_their_whole_past():
-    population, _ = with_strong_weights(POSITIONS)
-    batch = population.collect()
+    learner, _ = with_strong_weights(POSITIONS)
+    batch = learner.collect()
     whole, steps = (
-        objective_of(population, batch),
+        objective_of(learner, batch),
         np.array([0, 5, 7, *(batch.layout.first_steps[3:5] + 2)]),
     )
     part = whole.select(steps, Layout.of_runs(np.array([len(steps)])))
@@ -189,19 +187,18 @@ def test_some_steps_are_scored_after_their_whole_past():
 def test_each_rule_resumes_exactly_on_any_cores(train, command, rule):
     (whole,) = train(f"{POSITIONS} {rule} updates=4 cores=1")
     (half,) = train(f"{POSITIONS} {rule} updates=2 cores=2")
-    assert (
-        whole.status == "finished" and command(f"resume {half.directory} --trust updates=4")[0] == 0
-    )
+    command(f"resume {half.directory} --trust updates=4")
+    assert whole.status == "finished"
     assert_same_run(whole.directory, half.directory, budget_differs=True)
 
 
 def test_a_policy_learns_to_recall_and_takes_its_memory_along(train, command):
     (run,) = train(f"{RECALL} net.hidden=[8] lr=0.03 baseline=value episodes=1200 output_dir=run")
     assert run.final_return > 1.9  # without memory, at most 0.2 + 2 × 0.7
-    assert command("eval run --episodes 4 --trust")[0] == 0
-    assert command("variance run --batches 10 --batch-size 2 --trust")[0] == 0
+    command("eval run --episodes 4 --trust")
+    command("variance run --batches 10 --batch-size 2 --trust")
     for name in ("policy.pt2", "policy.onnx"):
-        assert "next_memory" in command(f"export run --output {name} --greedy --trust")[1]
+        assert "next_memory" in command(f"export run --output {name} --greedy --trust").output
     policy, exported = pgrun.load("run", trust=True), torch.export.load("policy.pt2").module()
     session = onnxruntime.InferenceSession("policy.onnx")
     for cue in (-1, 1):

@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT
 
 from pgrun.store.results import write_result
+from pgrun.store.run import FORMAT, format_of
 
 QUICK = "experiment=plain cores=1 updates=1"
 
@@ -31,7 +32,8 @@ def test_results_from_format_1_are_still_replaced(command):
     shutil.copytree(ROOT / "tests/fixtures/format_1/none", "older")
     for folder in ("old", "older", "."):
         Path(folder, "returns.png").write_bytes(b"\x89PNG Matplotlib")
-    command("resume older updates=3")
+    command("resume older updates=3 plot=false")
+    assert format_of(Path("older/config.yaml").read_bytes()) == FORMAT
     for name in ("old/eval.json", "old/returns.png", "older/returns.png"):
         assert write_result(Path(name), b"new") == Path(name)
     assert write_result(Path("returns.png"), b"new").name == "returns.pgrun.png"
@@ -59,7 +61,8 @@ def test_another_programs_events_are_left(train, command):
     theirs = Path("events.out.tfevents.1700000000.host.1.0")
     theirs.write_text("mine")
     train(f"{QUICK} output_dir=.")
-    assert command("resume . updates=2")[0] == 0 and theirs.read_text() == "mine"
+    command("resume . updates=2")
+    assert theirs.read_text() == "mine"
 
 
 def test_commands_keep_files_that_have_their_results_names(train, command):
@@ -71,7 +74,7 @@ def test_commands_keep_files_that_have_their_results_names(train, command):
     mine.append(run / "eval.json")
     mine[-1].write_text("mine")
     for line in ("resume .", "resume .", "report .", "eval . --episodes 1"):
-        assert command(line)[0] == 0
+        command(line)
     assert {path.read_text() for path in mine} == {"mine"}
     assert sorted(map(str, Path().glob("results*"))) == ["results.csv", "results.pgrun.csv"]
 

@@ -61,7 +61,7 @@ def test_every_kind_of_factory_trains_in_workers():
 def test_a_report_pools_only_the_same_code(command):
     for seed, source in enumerate([CELL, f"# again\n{CELL}", CELL.replace("demand *", "demand +")]):
         pgrun.train(SHORT | {"seed": seed}, env=notebook(source)["Kiosk"])
-    assert command("report outputs")[0] == 0
+    command("report outputs")
     assert sorted(row["seeds"] for row in csv_rows("outputs/report/results.csv")) == ["1", "2"]
 
 
@@ -87,6 +87,12 @@ def test_an_id_follows_all_that_the_factory_depends_on(factory, edit):
     assert first == again != edited and first.startswith("Kiosk@")
 
 
+def test_training_leaves_an_id_as_it_was():
+    kiosk = notebook()["Kiosk"]
+    (run,) = pgrun.train(SHORT, env=kiosk)
+    assert id_for(kiosk) == run.config["env"]["id"]
+
+
 def test_closures_differ_by_what_they_hold():
     def holding(value):
         return lambda: value
@@ -97,12 +103,15 @@ def test_closures_differ_by_what_they_hold():
     assert id_for(holding(lock)) == id_for(holding(lock))
 
 
-def test_a_run_is_not_played_on_code_that_was_redefined(command, refusal):
+def test_code_that_was_redefined_is_a_changed_task(command):
     cells = notebook()
     pgrun.train(SHORT | {"output_dir": "run"}, env=eval("lambda: Kiosk()", cells))
-    assert command("eval run --episodes 1")[0] == 0
+    command("eval run --episodes 1")
+    before = Path("run/eval.json").read_bytes()
     exec(CELL.replace("demand *", "demand +"), cells)
-    assert "has been redefined" in refusal("eval run --episodes 1")
+    assert "env.id=Kiosk@" in command("eval run --episodes 1").output
+    assert Path("run/eval.json").read_bytes() == before
+    assert len(list(Path("run").glob("eval_id_Kiosk*.json"))) == 1
 
 
 def test_a_function_must_make_a_new_environment_each_time():
@@ -134,6 +143,6 @@ def test_an_importable_class_is_recorded_by_name(command, monkeypatch, is_regist
     )
     del sys.modules["kiosks"]
     assert pgrun.load("run").act(1) in (0, 1) and "kiosks" not in sys.modules
-    assert command("resume run updates=2 --trust")[0] == 0
+    command("resume run updates=2 --trust")
     del sys.modules["kiosks"]
     assert len(csv_rows("run/episodes.csv")) == 4

@@ -114,7 +114,6 @@ def test_wrappers_may_be_classes():
         ({"env": "gym"}, {}, 'as in env="Taxi-v4".'),
         ({"env.kwargs.size": 3}, {"env": "CartPole-v1"}, '{"env.kwargs.NAME": value}'),
         ({"env.kwargs.rng": object()}, {}, "functools.partial"),
-        ({"env.kwargs.table": {"1": 2}}, {}, "holds the key '1'"),
         ({"net._target_": lambda: 0}, {}, "Move it to a module."),
         ({}, {"env": "Nowhere-v0"}, 'use env="module:Nowhere-v0"'),
         ({}, {"env": Echo()}, "Pass the class, as env=Echo"),

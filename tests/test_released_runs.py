@@ -25,13 +25,13 @@ def _copy(saved, _own_directory):
 
 
 def test_it_evaluates_as_it_did(command, saved):
-    assert command("eval old --episodes 3 --trust")[0] == 0
+    command("eval old --episodes 3 --trust")
     now, then = (json.loads((folder / "eval.json").read_text()) for folder in (Path("old"), saved))
     assert now["returns"] == pytest.approx(then["returns"], rel=1e-5)
 
 
 def test_it_resumes_as_it_did(command, saved):
-    assert command("resume old updates=4 --trust")[0] == 0
+    command("resume old updates=4 --trust")
     for log in ("episodes", "updates"):
         now, then = read_table(Path(f"old/{log}.csv")), read_table(saved / f"resumed_{log}.csv")
         if saved.name == "gaussian":  # that release measured GAE's fit against its own values
@@ -41,7 +41,7 @@ def test_it_resumes_as_it_did(command, saved):
 
 
 def test_its_export_acts_as_it_does(command, saved):
-    assert command("export old --greedy --output p.pt2 --trust")[0] == 0
+    command("export old --greedy --output p.pt2 --trust")
     policy = pgrun.load(saved, trust=True)
     seen = np.random.default_rng(0).normal(size=(20, *policy.observation_shape)).astype("f4")
     memory = [torch.zeros(20, policy.memory_size)] if policy.memory_size else []

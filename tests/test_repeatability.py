@@ -45,7 +45,7 @@ def test_every_baseline_where_runs_stop_at_different_times(train, baseline):
             "critic.gae_lambda=0.9,1 entropy_bonus=0.1,0",
         ),
         (
-            f"env=acrobot steps=2e4 net.hidden=[33,7] {EXTRAS}",
+            f"env=acrobot baseline=value steps=2e4 net.hidden=[33,7] {EXTRAS}",
             "steps_per_update=600,5000 critic.gae_lambda=1,0.5",
         ),
         ("experiment=textbook update=per_step episodes=6", "lr=0.001,0.01"),

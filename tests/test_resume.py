@@ -65,7 +65,7 @@ def test_a_larger_budget_continues_exactly_after_a_move(train, command, line):
     whole = train(f"experiment=plain {line} updates=18 output_dir=whole")
     train(f"experiment=plain {line} updates=7 output_dir=part")
     Path("part").rename("moved")
-    assert command("resume moved updates=18 --trust")[0] == 0
+    command("resume moved updates=18 --trust")
     for run in whole:
         assert_same_run(
             run.directory,
@@ -77,7 +77,7 @@ def test_a_larger_budget_continues_exactly_after_a_move(train, command, line):
 @pytest.mark.parametrize(
     "line",
     [
-        "experiment=textbook episodes=1500",
+        "experiment=textbook episodes=5000",
         "-m baseline=running,value lr=0.01,0.02 num_seeds=2 episodes=800",
         "env.compiled=false episodes=400",
     ],
@@ -90,7 +90,7 @@ def test_kill_9_then_resume(train, command, line):
     process.kill()
     assert process.wait() == (1 if os.name == "nt" else -signal.SIGKILL)
     wait_until(lambda: os.name == "nt" or not living_members(process.pid), 10)
-    assert command("resume killed")[0] == 0
+    command("resume killed")
     for run in whole:
         resumed = "killed" / run.directory.relative_to(Path("whole").absolute())
         assert_same_run(run.directory, resumed)
@@ -100,13 +100,11 @@ def test_kill_9_then_resume(train, command, line):
 
 
 def test_a_kill_while_the_sweep_is_being_laid_out(train, command, monkeypatch):
-    write = Run.write_config
+    write = Run.write
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(
-            Run, "write_config", lambda run: write(run) if run.settings.seed < 2 else sys.exit()
-        )
+        patch.setattr(Run, "write", lambda run: write(run) if run.settings.seed < 2 else sys.exit())
         train("num_seeds=4 episodes=8 output_dir=sweep")
-    assert command("resume sweep")[0] == 0
+    command("resume sweep")
     assert [summary(f"sweep/seed_{seed}")["status"] for seed in range(4)] == ["finished"] * 4
 
 
@@ -181,7 +179,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(train, command):
     )
     assert full.returncode == 2 and full.stderr.count("\n") == 1 and "Cannot write" in full.stderr
     assert Path("run/checkpoint.safetensors").read_bytes() == good
-    assert command("resume run episodes=20")[0] == 0
+    command("resume run episodes=20")
     assert_same_run(
         "run", train("experiment=textbook episodes=20")[0].directory, budget_differs=True
     )
@@ -190,7 +188,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(train, command):
 def test_finished_runs_are_left_alone(train, command, refusal):
     train("episodes=16 output_dir=run")
     stamp = Path("run/checkpoint.safetensors").stat().st_mtime_ns
-    assert "Every run has finished" in command("resume run")[1]
+    assert "Every run has finished" in command("resume run").output
     assert "already reached 16" in refusal("resume run episodes=8")
     assert "cannot change lr" in refusal("resume run lr=0.1")
     assert Path("run/checkpoint.safetensors").stat().st_mtime_ns == stamp
@@ -225,16 +223,16 @@ def flip_a_bit(content):
         ),
         (
             "checkpoint.safetensors",
-            lambda content: content.replace(b'format":"3', b'format":"9'),
+            lambda content: content.replace(b'format":"4', b'format":"9'),
             "Upgrade pgrun",
         ),
-        ("config.yaml", lambda content: content.replace(b"format 3", b"format 9"), "Upgrade pgrun"),
+        ("config.yaml", lambda content: content.replace(b"format 4", b"format 9"), "Upgrade pgrun"),
         (
             "config.yaml",
             lambda content: content.replace(b"gamma: 0.99", b"gamma: 0.5"),
             "trained with gamma=0.99",
         ),
-        ("episodes.csv", lambda content: content.replace(b"\n", b"\r\n"), "episodes.csv"),
+        ("episodes.csv", lambda content: content.replace(b"\n16,", b"\n61,"), "episodes.csv"),
         ("summary.json", lambda _: b"{", "damaged"),
     ],
 )
@@ -258,10 +256,11 @@ def test_a_bad_number_stops_the_run_and_keeps_the_last_good_checkpoint(train, fa
 
 
 def test_an_exception_in_the_environment_keeps_its_traceback(command):
-    status, _, errors = command(
-        "env=gym env.id=toys:Counter-v0 +env.kwargs.fault=exception cores=1 output_dir=run"
-    )
-    assert status == 1 and "toys.py" in errors and "ZeroDivisionError: the toy broke" in errors
+    errors = command(
+        "env=gym env.id=toys:Counter-v0 +env.kwargs.fault=exception cores=1 output_dir=run",
+        status=1,
+    ).errors
+    assert "toys.py" in errors and "ZeroDivisionError: the toy broke" in errors
     assert summary("run")["status"] == "failed" and read_checkpoint(Path("run")).counts[0] == 16
 
 
@@ -272,7 +271,7 @@ def test_a_format_1_run_opens_whole(command):
     assert policy.act(np.array([0.6, 0.8, 1.0]), greedy=True) == pytest.approx(0.05661, abs=1e-5)
     assert not pgrun.load("old", 0).network[0].weight.equal(policy.network[0].weight)
     for line in ("eval old --episodes 2 --checkpoint best", "report old", "resume old updates=4"):
-        assert command(line)[0] == 0
+        command(line)
     assert (
         Path("old/episodes.csv").read_text().startswith(before) and summary("old")["episodes"] == 8
     )
@@ -291,7 +290,7 @@ def test_a_passing_fault_in_users_code_loses_nothing(train, command):
     Path("fail").touch()
     (run,) = train(f"{line} output_dir=run")
     assert (run.status, run.episodes) == ("failed", 32)
-    assert command("resume run --trust")[0] == 0
+    command("resume run --trust")
     assert_same_run("run", train(line)[0].directory)
 
 
@@ -318,4 +317,5 @@ def test_seeds_that_had_stopped_stay_with_their_setting(train, command):
     assert 0 < sum(run.episodes < 250 for run in runs) < 10
     command("resume runs episodes=300")
     command("report runs")
-    assert [row["seeds"] for row in csv_rows("runs/report/results.csv")] == ["10"]
+    rows = csv_rows("runs/report/results.csv")
+    assert [(row["seeds"], row["budget"]) for row in rows] == [("10", "300")]

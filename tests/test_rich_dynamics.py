@@ -5,7 +5,7 @@ import math
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import population_for, settings_for
+from helpers import learner_for, settings_for
 from numba.core import event
 
 from pgrun.envs import Dynamics, exponential, poisson, register
@@ -54,9 +54,9 @@ register(
 def test_parameters_masks_states_and_logs_have_their_known_values(train, compiled):
     line = f"{LADDER} env.action_mask=true env.compiled={compiled} episodes=8"
     line += " +env.kwargs={start:2,size:3,pay:[0,0.5]}"
-    population = population_for(line)
-    assert bool(population.env.dynamics) == (compiled == "true")
-    batch = population.collect()
+    learner = learner_for(line)
+    assert bool(learner.env.dynamics) == (compiled == "true")
+    batch = learner.collect()
     np.testing.assert_equal(batch.observations, np.tile(np.eye(4)[1:3], (8, 1)))
     np.testing.assert_equal(batch.final_observations, np.eye(4)[[3] * 8])
     np.testing.assert_equal(batch.allowed, [[False, True]] * 16)
@@ -65,9 +65,9 @@ def test_parameters_masks_states_and_logs_have_their_known_values(train, compile
 
 
 def test_other_parameters_compile_nothing():
-    population_for(LADDER).collect()
+    learner_for(LADDER).collect()
     with event.install_recorder("numba:compile") as compiles:
-        batch = population_for(f"{LADDER} +env.kwargs.size=7 +env.kwargs.start=3.0").collect()
+        batch = learner_for(f"{LADDER} +env.kwargs.size=7 +env.kwargs.start=3.0").collect()
     assert not compiles.buffer and batch.episode_returns.tolist() == [7] * 8
 
 
@@ -148,7 +148,7 @@ def test_a_table_steps_as_gymnasium_does_on_the_same_draw(line, monkeypatch):
 
 
 def test_compiled_taxi_replays_in_gymnasium():
-    batch = population_for("experiment=plain env=gym env.id=Taxi-v4 env.action_mask=true").collect()
+    batch = learner_for("experiment=plain env=gym env.id=Taxi-v4 env.action_mask=true").collect()
     env, states = gym.make("Taxi-v4").unwrapped, batch.observations.argmax(1)
     env.reset(seed=0)
     for at in np.flatnonzero(batch.t[1:]):

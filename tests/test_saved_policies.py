@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import csv_rows, population_for, python, set_parameters
+from helpers import csv_rows, learner_for, python, set_parameters
 
 import pgrun
 from pgrun.saved.variance import noise_of
@@ -22,7 +22,7 @@ def evaluation(folder):
 
 def test_eval_plays_the_chosen_policy_on_fresh_episodes(train, command, refusal):
     (run,) = train("episodes=400 output_dir=run")
-    assert command("eval run --episodes 30")[0] == 0
+    command("eval run --episodes 30")
     last = evaluation("run")
     assert len(last["returns"]) == last["episodes"] == 30 and last["mean_return"] == pytest.approx(
         np.mean(last["returns"])
@@ -36,9 +36,10 @@ def test_eval_plays_the_chosen_policy_on_fresh_episodes(train, command, refusal)
 
 def test_eval_of_a_sweep_equals_each_run_alone(train, command, refusal):
     train("-m episodes=16 net=small,linear num_seeds=3 output_dir=sweep")
-    assert command("eval sweep --episodes 60 --greedy")[0] == 0
+    command("eval sweep --episodes 60 --greedy")
     assert len(list(Path("sweep").rglob("eval.json"))) == 6
     together = evaluation("sweep/net_small/seed_2")
+    Path("sweep/net_small/seed_2/eval.json").unlink()
     command("eval sweep/net_small/seed_2 --episodes 60 --greedy")
     assert evaluation("sweep/net_small/seed_2") == together
     assert "holds 6 runs" in refusal("export sweep --output p.pt2")
@@ -46,7 +47,7 @@ def test_eval_of_a_sweep_equals_each_run_alone(train, command, refusal):
 
 def test_the_best_policy_survives_a_collapse(train, command):
     runs = train("experiment=textbook lr=0.02 num_seeds=16 episodes=600")
-    peaks = [read_checkpoint(run.directory).snapshots["best"].recent_return for run in runs]
+    peaks = [read_checkpoint(run.directory).kept["best"].recent_return for run in runs]
     collapsed = max(zip(runs, peaks, strict=True), key=lambda pair: pair[1] - pair[0].final_return)[
         0
     ].directory
@@ -59,15 +60,15 @@ def test_the_best_policy_survives_a_collapse(train, command):
 
 def test_the_best_policy_earned_the_peak():
     """The mean of 100 rises for as long as a collapsed policy beats the episodes that drop out."""
-    population = population_for("experiment=plain episodes_per_update=10")
+    learner = learner_for("experiment=plain episodes_per_update=10")
     snapshots, batch = (
-        Snapshots(population.policy, population.counters, [None]),
-        population.collect(),
+        Snapshots(learner.policy, learner.counters, [None]),
+        learner.collect(),
     )
     for value in [10] * 10 + [200] * 5 + [15] * 10:
         played = batch._replace(episode_returns=np.full(10, float(value)))
-        set_parameters(population, value)
-        population.counters.add(played)
+        set_parameters(learner, value)
+        learner.counters.add(played)
         snapshots.consider_best(played)
     ((kept, peak),) = snapshots.of(np.array([0]))
     assert set(kept["best"].tensors["network/parameters"]) == {200} and peak == 107.5
@@ -76,8 +77,8 @@ def test_the_best_policy_earned_the_peak():
 def test_a_bad_run_does_not_stop_a_sweeps_evaluation(train, command):
     train("episodes=8 num_seeds=3 output_dir=sweep")
     Path("sweep/seed_1/checkpoint.safetensors").write_bytes(b"damaged")
-    status, output, _ = command("eval sweep --episodes 2")
-    assert status == 2 and output.count("not evaluated") == 1
+    output = command("eval sweep --episodes 2", status=2).output
+    assert output.count("not evaluated") == 1
     assert [path.parent.name for path in sorted(Path().rglob("eval.json"))] == ["seed_0", "seed_2"]
 
 
@@ -87,8 +88,8 @@ def test_eval_of_a_read_only_run_prints_its_result(train, command, monkeypatch):
 
     train("episodes=8 output_dir=run")
     monkeypatch.setattr("os.replace", refuse)  # root may write anywhere
-    status, output, errors = command("eval run --episodes 2")
-    assert status == 0 and "mean return" in output and "printed but not saved" in errors
+    output, errors = command("eval run --episodes 2")
+    assert "mean return" in output and "printed but not saved" in errors
 
 
 @pytest.mark.parametrize("suffix", ["gif", "mp4"])
@@ -96,7 +97,7 @@ def test_video(train, command, suffix):
     import imageio.v2 as imageio
 
     train("episodes=8 output_dir=run")
-    assert command(f"eval run --episodes 1 --video film.{suffix}")[0] == 0
+    command(f"eval run --episodes 1 --video film.{suffix}")
     frames = imageio.mimread(f"film.{suffix}", memtest=False)
     assert 0.7 * evaluation("run")["returns"][0] <= len(frames) <= evaluation("run")["returns"][0]
     assert frames[0].shape[:2] == (400, 600)
@@ -112,8 +113,10 @@ def test_named_code_is_imported_only_with_trust(train, command, refusal):
     assert "run 'toys.NoisyNet'." in refusal("export run --output p.pt2")
     with pytest.raises(pgrun.UsageError, match="trust"):
         pgrun.load("run")
-    assert command("report run")[0] == 0 and not Path("ran").exists()
-    assert command("eval run --trust")[0] == 0 and Path("ran").exists()
+    command("report run")
+    assert not Path("ran").exists()
+    command("eval run --trust")
+    assert Path("ran").exists()
 
 
 def test_a_loaded_policy_acts_as_training_did(train, command):
@@ -152,7 +155,7 @@ def test_a_loaded_policy_samples_its_distribution_under_a_mask(train):
 def test_an_export_acts_the_same_without_pgrun(train, command, env_id, suffix):
     train(f"env=gym env.id={env_id} init.output_scale=9 updates=2 output_dir=run")
     for name, flag in (("greedy", "--greedy"), ("sampling", "")):
-        assert command(f"export run --output {name}.{suffix} {flag}")[0] == 0
+        command(f"export run --output {name}.{suffix} {flag}")
     policy, env = pgrun.load("run"), gym.make(env_id.split()[0])
     starts = [env.reset(seed=seed) for seed in range(20)]
     inputs = {"observation": np.array([observation for observation, _ in starts])}
@@ -182,7 +185,7 @@ def test_export_names_the_wrappers(train, command):
     train(
         "updates=1 env.wrappers=[{_target_:gymnasium.wrappers.FrameStackObservation,stack_size:2}] output_dir=run"
     )
-    output = command("export run --trust --output p.pt2")[1]
+    output = command("export run --trust --output p.pt2").output
     assert "FrameStackObservation(stack_size=2)" in output and "[batch, 2, 4]" in output
 
 
@@ -204,7 +207,7 @@ def test_variance_compares_every_estimator(train, command):
     train(
         "experiment=plain episodes=400 baseline._target_=ideas.TimeBaseline +baseline.lr=1 loss._target_=ideas.LogitPenalty output_dir=run"
     )
-    assert command("variance run --trust --batches 40 --batch-size 4")[0] == 0
+    command("variance run --trust --batches 40 --batch-size 4")
     rows = {
         (row["returns"], row["baseline"]): float(row["variance"])
         for row in csv_rows("run/variance.csv")

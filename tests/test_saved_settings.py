@@ -18,7 +18,7 @@ import pgrun
 from pgrun.config.schema import parse_settings, to_dict
 from pgrun.store import directory
 from pgrun.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from pgrun.store.run import FORMAT, Run, differing_keys, format_of, read_run
+from pgrun.store.run import FORMAT, Run, format_of, read_run
 
 SHOP = "experiment=plain env=gym env.id=argued:Shop-v0 cores=1"
 LOOKALIKES = ["0", "1e3", "inf", ".inf", "null", "no", "~", "2001-01-01", "1:30", "${lr}", "<<", ""]
@@ -49,16 +49,17 @@ def test_settings_survive_the_config_the_plan_and_the_checkpoint(kwargs):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         root = Path(name).resolve()
         runs = [Run(root / f"seed_{seed}", settings_with(kwargs, seed)) for seed in (0, 1)]
-        patch.setattr(Run, "write_config", lambda _: sys.exit())
+        patch.setattr(Run, "write", lambda _: sys.exit())
         with pytest.raises(SystemExit):
             directory.lay_out(root, runs)
         patch.undo()
         directory.finish_laying_out(root)
         for run in runs:
-            write_checkpoint(run.path, Checkpoint(run.settings, {"x": np.ones(1)}, {}, 0.0, 0.0))
+            tensors = {"tally/counts": np.zeros(3, int)}
+            write_checkpoint(Checkpoint(run.path, run.settings, tensors, 0, {}, 0.0, 0.0))
             for found in (read_run(run.path).settings, read_checkpoint(run.path).settings):
                 assert repr(found) == repr(run.settings) and repr(found.env.kwargs) == repr(kwargs)
-                assert not differing_keys(found, run.settings)
+                assert not found.differences(run.settings)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +67,8 @@ def test_settings_survive_the_config_the_plan_and_the_checkpoint(kwargs):
     [({0: 1}, {"0": 1}), (math.inf, None), (1, True), ({"a.b": 1}, {"a": {"b": 1}}), ({}, [])],
 )
 def test_arguments_that_look_alike_stay_apart(one, other):
-    assert differing_keys(settings_with({"x": one}), settings_with({"x": other}))
-    assert differing_keys(settings_with({"x": one}), settings_with({}))
+    assert settings_with({"x": one}).differences(settings_with({"x": other}))
+    assert settings_with({"x": one}).differences(settings_with({}))
 
 
 def test_a_sweep_keeps_apart_what_json_would_join(train):
@@ -84,7 +85,7 @@ def test_every_command_gives_the_environment_what_was_typed(train, command):
     argued.Shop.given.clear()
     train(f"{line} updates=2 output_dir=run")
     for more in ("eval run --episodes 2", "resume run updates=4", "export run --output p.pt2"):
-        assert command(f"{more} --trust")[0] == 0
+        command(f"{more} --trust")
     assert_same_run("run", train(f"{line} updates=4")[0].directory)
     assert set(argued.Shop.given) == {"({0: 2, 1: 3}, inf, [1, 2], nan)"}
 
@@ -100,11 +101,11 @@ def test_arguments_that_format_1_saved_wrongly_are_recovered(command, refusal):
         shutil.copytree(ROOT / "tests/fixtures/format_1/arguments", name)
     typed = {"prices": {0: 2, 1: 3}, "limit": math.inf, "orders": [1, 2, 3, 4, 5]}
     assert pgrun.load("old", trust=True).env["kwargs"] == typed
-    assert command("eval old --trust --episodes 3")[0] == 0
+    command("eval old --trust --episodes 3")
     assert json.loads(Path("old/eval.json").read_text())["mean_return"] >= 2
 
     Path("old/summary.json").unlink()  # so that resuming needs no new setting
-    assert command("resume old --trust")[0] == 0
+    command("resume old --trust")
     assert format_of(Path("old/config.yaml").read_bytes()) == FORMAT
     Path("old/config.yaml").unlink()
     assert read_checkpoint(Path("old")).settings.env.kwargs == typed

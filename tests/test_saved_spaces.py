@@ -84,11 +84,9 @@ def test_an_export_says_what_each_column_holds(command):
     settings = {"updates": 1, "episodes_per_update": 2, "plot": False, "output_dir": "run"}
     env = {"action_mask": True, "kwargs": {"costs": {1: 0.5}}}
     pgrun.train(settings | {"env": env, "init.output_scale": 3}, env=Depot)
-    status, output, _ = command("export run --greedy --output p.pt2")
+    output = command("export run --greedy --output p.pt2").output
     lines = [" ".join(line.split()) for line in output.splitlines()]
-    assert status == 0 and {"4:7 day: one-hot for 1 to 3", "0:3 order[1]: flags for 5 to 7"} <= {
-        *lines
-    }
+    assert {"4:7 day: one-hot for 1 to 3", "0:3 order[1]: flags for 5 to 7"} <= {*lines}
     assert {"0:4 stock: as is, [2, 2] row by row", "3:5 price: as is"} <= {*lines}
 
     exported = torch.export.load("p.pt2", extra_files=(files := {"pgrun.json": ""})).module()

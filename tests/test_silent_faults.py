@@ -5,7 +5,7 @@ import pytest
 import torch
 import toys
 from gymnasium import spaces
-from helpers import gradient_of, population_for, scores_of, set_parameters, settings_for
+from helpers import gradient_of, learner_for, scores_of, set_parameters, settings_for
 
 import pgrun
 from pgrun.envs.catalogue import inspect_env
@@ -29,7 +29,7 @@ def spy():
 
 @BOTH_PATHS
 def test_termination_on_the_last_step_wins_over_truncation(path):
-    episodes = population_for(f"{TOY}Chain-v0 episodes_per_update=100 {path}").collect()
+    episodes = learner_for(f"{TOY}Chain-v0 episodes_per_update=100 {path}").collect()
     last = episodes.lengths.cumsum() - 1
     ends = (
         toys.NEXT[episodes.observations[last].argmax(1), episodes.actions[last, 0].astype(int)] < 0
@@ -39,13 +39,13 @@ def test_termination_on_the_last_step_wins_over_truncation(path):
 
 
 def test_no_filler_step_and_no_shared_array():
-    episodes = population_for(f"{TOY}Counter-v0 episodes_per_update=2").collect()
+    episodes = learner_for(f"{TOY}Counter-v0 episodes_per_update=2").collect()
     assert episodes.observations[:, 0].tolist() == [0, 1, 2, 0, 1, 2]
     assert episodes.final_observations.tolist() == [[3], [3]]
 
 
 def test_an_episode_may_outgrow_the_buffers():
-    episodes = population_for(
+    episodes = learner_for(
         f"{TOY}Counter-v0 +env.kwargs.length=2500 env.max_episode_steps=1e9 episodes_per_update=1"
     ).collect()
     assert episodes.observations[:, 0].tolist() == list(range(2500))
@@ -53,10 +53,8 @@ def test_an_episode_may_outgrow_the_buffers():
 
 @BOTH_PATHS
 def test_a_step_count_takes_whole_consecutive_episodes(path):
-    by_steps = population_for(f"experiment=plain steps_per_update=700 {path}", range(3)).collect()
-    by_count = population_for(
-        f"experiment=plain episodes_per_update=100 {path}", range(3)
-    ).collect()
+    by_steps = learner_for(f"experiment=plain steps_per_update=700 {path}", range(3)).collect()
+    by_count = learner_for(f"experiment=plain episodes_per_update=100 {path}", range(3)).collect()
     for run in range(3):
         needed = by_count.lengths[by_count.layout.runs == run].cumsum().searchsorted(700) + 1
         expected = by_count.select(100 * run + np.arange(needed), np.array([needed]))
@@ -68,14 +66,14 @@ def test_a_step_count_takes_whole_consecutive_episodes(path):
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_normalising_one_sample_or_equal_returns_gives_zero(n):
-    population = population_for(
+    learner = learner_for(
         f"{TOY}Spy-v0 +env.kwargs.length=1 normalize_advantages=true episodes_per_update={n}"
     )
-    assert not gradient_of(population, population.collect()).any()
+    assert not gradient_of(learner, learner.collect()).any()
 
 
 def test_normalised_advantages_are_standard_for_each_run():
-    episodes = population_for("experiment=plain", range(2)).collect()
+    episodes = learner_for("experiment=plain", range(2)).collect()
     layout = episodes.layout
     advantages = episodes.t * 1e-12 + np.arange(2).repeat(layout.steps) * 1e-10
     for part in np.split(normalised(layout, advantages.astype(np.float32)), layout.steps[:1]):
@@ -83,17 +81,17 @@ def test_normalised_advantages_are_standard_for_each_run():
 
 
 def test_logits_200_apart_give_a_finite_gradient():
-    population = population_for("experiment=plain net=linear entropy_bonus=0.1")
-    episodes = population.collect()  # with both actions in it
-    set_parameters(population, [0] * 8 + [100, -100])
-    gradient = gradient_of(population, episodes, just_acted=False)
+    learner = learner_for("experiment=plain net=linear entropy_bonus=0.1")
+    episodes = learner.collect()  # with both actions in it
+    set_parameters(learner, [0] * 8 + [100, -100])
+    gradient = gradient_of(learner, episodes, just_acted=False)
     assert gradient.isfinite().all() and gradient.any()
-    assert not population.collect().actions.any()
+    assert not learner.collect().actions.any()
 
 
 def test_the_raw_draw_is_scored_and_a_copy_is_mapped(spy):
-    population = population_for(f"{TOY}Spy-v0 +env.kwargs.does=box episodes_per_update=50")
-    episodes = population.collect()
+    learner = learner_for(f"{TOY}Spy-v0 +env.kwargs.does=box episodes_per_update=50")
+    episodes = learner.collect()
     raw = episodes.actions.astype(float)
     assert (abs(raw[:, 0]) > 1).any()
     expected = [
@@ -103,14 +101,14 @@ def test_the_raw_draw_is_scored_and_a_copy_is_mapped(spy):
         -3 + raw[:, 3].clip(max=0),
     ]
     np.testing.assert_allclose(spy.actions, np.transpose(expected))
-    log_probs, entropy = scores_of(population, episodes)
+    log_probs, entropy = scores_of(learner, episodes)
     gaussian = torch.distributions.Normal(torch.tensor(episodes.outputs[:, :4]), 1)
     torch.testing.assert_close(log_probs, gaussian.log_prob(torch.tensor(episodes.actions)).sum(1))
     torch.testing.assert_close(entropy, gaussian.entropy().sum(1))
 
 
 def test_discrete_spaces_keep_their_start(spy):
-    episodes = population_for(
+    episodes = learner_for(
         f"{TOY}Spy-v0 +env.kwargs.sees=discrete episodes_per_update=20"
     ).collect()
     assert set(spy.actions) == {-1, 0, 1}
@@ -119,7 +117,7 @@ def test_discrete_spaces_keep_their_start(spy):
 
 
 def test_resets_get_distinct_python_seeds(spy):
-    population_for(f"{TOY}Spy-v0 episodes_per_update=50", seeds=[0, 1]).collect()
+    learner_for(f"{TOY}Spy-v0 episodes_per_update=50", seeds=[0, 1]).collect()
     assert len(set(spy.seeds)) == 100 and {type(seed) for seed in spy.seeds} == {int}
 
 
@@ -135,12 +133,12 @@ def test_streams_never_coincide():
 
 @BOTH_PATHS
 def test_shared_start_shares_the_reset_but_not_the_actions(path):
-    population = population_for(f"experiment=plain shared_start=true {path}")
-    first = population.collect()
-    population.counters.add(first)
+    learner = learner_for(f"experiment=plain shared_start=true {path}")
+    first = learner.collect()
+    learner.counters.add(first)
     starts = [
         np.unique(episodes.observations[episodes.t == 0], axis=0)
-        for episodes in (first, population.collect())
+        for episodes in (first, learner.collect())
     ]
     assert len(starts[0]) == len(starts[1]) == 1 and (starts[0] != starts[1]).any()
     assert len(set(first.lengths)) > 3
@@ -159,12 +157,12 @@ def test_shared_start_shares_the_reset_but_not_the_actions(path):
 )
 def test_learning_scores_the_distribution_that_acted(line):
     """With a normaliser that has moved, and with dropout and batch norm."""
-    population = population_for(f"experiment=plain normalize_observations=true {line}")
-    policy = population.policy
-    earlier = population.collect()
+    learner = learner_for(f"experiment=plain normalize_observations=true {line}")
+    policy = learner.policy
+    earlier = learner.collect()
     policy.normaliser.update(earlier.observations, earlier.layout)
     assert (policy.normaliser.scale != 1).all()
-    episodes = policy.as_seen(population.collect())
+    episodes = policy.as_seen(learner.collect())
     outputs = policy.network.forward(episodes.observations, episodes.layout)
     torch.testing.assert_close(outputs, episodes.outputs)
 
@@ -190,7 +188,7 @@ def test_evaluation_leaves_training_alone(train):
     ],
 )
 def test_a_changed_environment_is_the_one_played(change, mean_reward):
-    assert population_for(f"env=cartpole {change}").collect().rewards.mean().item() == mean_reward
+    assert learner_for(f"env=cartpole {change}").collect().rewards.mean().item() == mean_reward
 
 
 def test_no_time_limit_and_no_threshold(train):
@@ -215,27 +213,27 @@ def test_every_kind_of_space(train, spy, space):
 
 
 def test_mixed_actions_are_scored_as_independent_parts():
-    population = population_for(f"{TOY}Spy-v0 +env.kwargs.does=nested init.std=0.3")
-    episodes = population.collect()
+    learner = learner_for(f"{TOY}Spy-v0 +env.kwargs.does=nested init.std=0.3")
+    episodes = learner.collect()
     outputs, actions = torch.tensor(episodes.outputs), torch.tensor(episodes.actions)
     choices = torch.distributions.Categorical(logits=outputs[:, :6].view(-1, 3, 2))
     reals = torch.distributions.Normal(outputs[:, 6:9], 0.3)
-    log_probs, entropy = scores_of(population, episodes)
+    log_probs, entropy = scores_of(learner, episodes)
     expected = choices.log_prob(actions[:, :3]).sum(1) + reals.log_prob(actions[:, 3:]).sum(1)
     torch.testing.assert_close(log_probs, expected)
     torch.testing.assert_close(entropy, choices.entropy().sum(1) + reals.entropy().sum(1))
 
 
 def test_action_masks_bind_acting_and_scoring():
-    population = population_for(
+    learner = learner_for(
         "experiment=plain env=gym env.id=Taxi-v4 env.action_mask=true init.output_scale=0 entropy_bonus=1"
     )
-    episodes = population.collect()
+    episodes = learner.collect()
     allowed = torch.tensor(episodes.allowed)
     assert allowed.gather(1, torch.tensor(episodes.actions).long()).all() and not allowed.all()
-    log_probs = scores_of(population, episodes)[0]
+    log_probs = scores_of(learner, episodes)[0]
     torch.testing.assert_close(log_probs, -allowed.sum(1).log())
-    assert gradient_of(population, episodes).isfinite().all()
+    assert gradient_of(learner, episodes).isfinite().all()
 
 
 @pytest.mark.parametrize(("unit", "pay"), [(1e-6, 1e6), (1e6, 1e-6)])

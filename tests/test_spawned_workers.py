@@ -48,9 +48,9 @@ def test_a_sweep_trains_and_is_evaluated_as_in_one_process(spawned, command, tra
     expected = pgrun.evaluate(alone, against="my_pole:left", episodes=5)
     assert not spawned  # which would run the caller's script again
 
-    assert command(f"{LINE} num_seeds=2 output_dir=sweep")[0] == 0
-    assert command("eval sweep --trust --episodes 5 --against my_pole:left")[0] == 0
-    assert spawned == ["runner.worker"] * 2 + ["saved.sharing"] * 2
+    command(f"{LINE} num_seeds=2 output_dir=sweep")
+    command("eval sweep --trust --episodes 5 --against my_pole:left")
+    assert spawned == ["system.pool"] * 4
     for seed, run in enumerate(alone):
         assert_same_run(run.directory, f"sweep/seed_{seed}")
         result = json.loads(Path(f"sweep/seed_{seed}/eval.json").read_text())
@@ -59,6 +59,6 @@ def test_a_sweep_trains_and_is_evaluated_as_in_one_process(spawned, command, tra
 
 def test_workers_share_a_runs_episodes(spawned, command, train):
     (alone,) = train(LINE)
-    assert command(f"{LINE} output_dir=run")[0] == 0
+    command(f"{LINE} output_dir=run")
     assert spawned == ["rollout.workers"]
     assert_same_run(alone.directory, "run")

@@ -6,16 +6,17 @@ from pathlib import Path
 import pytest
 import yaml
 from helpers import assert_same_run, csv_rows, posix_only, settings_for, shell, summary
-from hydra.types import RunMode
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pgrun.config.command import Command, parse_override
 from pgrun.config.compose import Composer, own_hydra_state
+from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.kernels.randomness import TRAINING, derived_seed
-from pgrun.runner.launchers import prepare_launch
-from pgrun.runner.plan import EnvCatalogue, job_name
-from pgrun.runner.populations import plan_pieces, populations
+from pgrun.runner.launchers import Launcher
+from pgrun.runner.populations import populations_of
 from pgrun.store.run import Run
+from pgrun.text import safe_name
 
 SMALL = "-m experiment=plain episodes=16 lr=0.01,0.02 num_seeds=2 plot=false"
 
@@ -38,30 +39,32 @@ def test_lists_ranges_globs_and_seeds(train):
 
 @given(st.lists(st.text(max_size=200), min_size=2, max_size=2, unique=True))
 def test_any_value_makes_one_safe_distinct_name(values):
-    names = [job_name([("key", value)]) for value in values]
+    names = [safe_name([("key", value)]) for value in values]
     assert names[0] != names[1]
     assert not set("".join(names)) & set("=/\\:*?\0 ") and len(names[0].encode()) < 140
 
 
-def test_numbers_share_a_population_and_pieces_cover_every_run():
+def test_runs_that_differ_only_in_numbers_share_populations():
     lines = [
         f"gamma={g} lr={lr} episodes={n} baseline={b}"
         for g, lr, n in [(0.9, 0.1, 8), (1, 0.2, 16)]
         for b in ("none", "value")
     ]
     runs = [Run(Path(line, str(copy)), settings_for(line)) for line in lines for copy in range(150)]
-    assert [len(group) for group in populations(runs)] == [300, 300]
-    pieces = plan_pieces(runs, EnvCatalogue(), cores=2)
-    assert sorted(run.path for piece in pieces for run in piece.runs) == sorted(
-        run.path for run in runs
+    populations = populations_of(runs, EnvCatalogue(), cores=2)
+    assert sorted(run.path for one in populations for run in one.runs) == sorted(
+        r.path for r in runs
     )
-    assert len(pieces) % 2 == 0 and max(len(piece.runs) for piece in pieces) <= 128
+    assert len(populations) % 2 == 0 and max(len(one.runs) for one in populations) <= 128
+    for one in populations:
+        assert len({run.settings.baseline.name for run in one.runs}) == 1
+        assert {run.settings.gamma for run in one.runs} == {0.9, 1}
 
 
 def test_a_diverged_run_fails_alone(command, train):
     line = "experiment=plain env=pendulum optimizer=sgd baseline=linear episodes=40 plot=false"
-    status, output, errors = command(f"-m {line} lr=1e-6,1e20,1e30 cores=1 output_dir=s")
-    assert status == 1 and errors.count("FAILED") == 2 and "diverged" in errors
+    output, errors = command(f"-m {line} lr=1e-6,1e20,1e30 cores=1 output_dir=s", status=1)
+    assert errors.count("FAILED") == 2 and "diverged" in errors
     assert [row["failed"] for row in csv_rows("s/results.csv")] == [
         "0",
         "1",
@@ -83,7 +86,7 @@ def test_a_crashed_run_fails_alone(train, fault, expected):
     )
     runs = train(f"{line} num_seeds=6 +env.kwargs.fault={fault} +env.kwargs.only_seed={bad_reset}")
     assert [run.status for run in runs] == ["finished"] * 2 + ["failed"] + ["finished"] * 3
-    assert expected in runs[2].error or "died" in runs[2].error
+    assert expected in runs[2].error
     assert_same_run(runs[4].directory, train(f"{line} seed=4")[0].directory)
 
 
@@ -110,12 +113,10 @@ def test_another_launcher_lists_every_failure():
     ("typed", "expected"), [([], 100), (["hydra.launcher.max_num_timeout=0"], 0)]
 )
 def test_slurm_requeues_at_the_time_limit_unless_told_not_to(typed, expected):
-    arguments = ["hydra/launcher=submitit_slurm", *typed]
+    overrides = list(map(parse_override, ["hydra/launcher=submitit_slurm", *typed]))
     with own_hydra_state():
-        composer = Composer()
-        config = composer.compose(arguments, RunMode.MULTIRUN)
-        prepare_launch(composer, config, arguments, Path("/sweep"))
-        assert config.hydra.launcher.max_num_timeout == expected
+        Launcher(composer := Composer(Command(overrides, is_sweep=True)), Path("/sweep"))
+        assert composer.config.hydra.launcher.max_num_timeout == expected
 
 
 def test_optuna_maximises_and_survives_a_diverged_trial():

@@ -98,8 +98,8 @@ class Explicit(Locked):
 @pytest.mark.parametrize("name", ["Hoarder", "LateBuffer", "Explicit"])
 def test_a_resumed_baseline_equals_an_unbroken_one(train, command, name):
     train(f"{OWN}{name} updates=3 output_dir=part")
-    status, _, errors = command("resume part updates=7 --trust")
-    assert status == 0 and "cannot hold" not in errors
+    errors = command("resume part updates=7 --trust").errors
+    assert "cannot hold" not in errors
     assert_same_run("part", train(f"{OWN}{name} updates=7")[0].directory, budget_differs=True)
 
 

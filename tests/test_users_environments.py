@@ -15,7 +15,7 @@ import torch
 import toys
 from helpers import (
     assert_same_run,
-    population_for,
+    learner_for,
     posix_only,
     settings_for,
     shell,
@@ -55,7 +55,7 @@ def test_other_generators_follow_the_runs_seed(train, command, source):
     runs = train(f"{line} episodes=24 num_seeds=3 cores=2")
     assert len({value for run in runs for value in returns(run)}) == 3 * 24
     train(f"{line} episodes=8 seed=1 cores=1 output_dir=part")
-    assert command("resume part episodes=24 --trust")[0] == 0
+    command("resume part episodes=24 --trust")
     (shared,) = train(f"{line} episodes=24 seed=1 cores=2 env.stateless=true")
     assert returns("part") == returns(shared) == returns(runs[1])
     assert generators() == before
@@ -74,7 +74,7 @@ def test_the_banner_names_the_setting_when_cores_are_idle(command):
         (f"{E}Base episodes_per_update=1", False),
         ("env.compiled=false", False),
     ):
-        output = command(f"{line} updates=1 cores=2 plot=false")[1]
+        output = command(f"{line} updates=1 cores=2 plot=false").output
         assert ("env.stateless=true uses" in output) == expected
 
 
@@ -112,8 +112,8 @@ def test_state_dict_is_checkpointed_as_of_the_last_whole_batch(train, command):
     line = f"{E}SavedRows env.wrappers=[everyday.Bonus] episodes=32 eval_every=8"
     Path("fail").touch()
     assert train(f"{line} output_dir=run")[0].episodes == 16
-    status, _, errors = command("resume run --trust")
-    assert status == 0 and "created anew" not in errors
+    errors = command("resume run --trust").errors
+    assert "created anew" not in errors
     assert_same_run("run", train(line)[0].directory)
     command("eval run --trust --episodes 1")
     assert evaluated("run") == [1 + 97 + 98 + 99], "a new environment under the trained wrapper"
@@ -123,9 +123,9 @@ def test_state_that_is_not_saved_is_named(train, command):
     (run,) = train(f"{E}SavedRows +env.kwargs.unsavable=true")
     assert run.episodes == 0 and "state_dict holds a builtin_function" in run.error
     train(f"{E}Rows episodes=8 output_dir=run")
-    assert "Rows is created anew" in command("resume run episodes=16 --trust")[2]
+    assert "Rows is created anew" in command("resume run episodes=16 --trust").errors
     train(f"{E}Rows episodes=8 env.wrappers=[everyday.Bonus] output_dir=wrapped")
-    assert command("resume wrapped episodes=16 --trust")[2].startswith("Rows is created anew")
+    assert command("resume wrapped episodes=16 --trust").errors.startswith("Rows is created anew")
 
 
 def test_seeds_do_not_share_a_modules_state(train):
@@ -154,14 +154,13 @@ def test_a_batch_that_swallowed_the_interruption_is_not_kept():
 def test_a_run_needs_the_variables_that_it_was_trained_with(train, command, refusal, monkeypatch):
     for level in (1, 2):
         train(f"{E}Base updates=1 +hydra.job.env_set.LEVEL={level} output_dir=runs/{level}")
-    assert "left out" not in command("report runs")[1]
+    assert "Runs that differ in code.$LEVEL may be different tasks" in command("report runs").output
     run = min(Path("runs").rglob("summary.json")).parent
     for line in (f"eval {run} --trust", f"resume {run} updates=2 --trust"):
         assert "Set LEVEL" in refusal(line)
     monkeypatch.setenv("LEVEL", "1")
-    assert (
-        command(f"resume {run} updates=2 --trust")[0] == 0 and "$LEVEL" in summary(run)["sources"]
-    )
+    command(f"resume {run} updates=2 --trust")
+    assert "$LEVEL" in summary(run)["sources"]
 
 
 def test_an_episode_with_no_limit_runs_to_its_end(train):
@@ -186,7 +185,7 @@ def test_an_endless_episode_stops_the_run(train, monkeypatch, path):
 
 @pytest.mark.parametrize("name", ["MaskInInfo", "MaskByMethod", "MaskInDict", "NestedMask"])
 def test_masks_bind_in_training_and_evaluation(train, command, name):
-    _, _, errors = command(f"{E}{name} updates=1 plot=false output_dir=off")
+    errors = command(f"{E}{name} updates=1 plot=false output_dir=off").errors
     assert "Add env.action_mask=true" in errors and summary("off")["final_return"] < 0
     (run,) = train(f"{E}{name} env.action_mask=true updates=2 output_dir=run")
     command("eval run --trust --episodes 5")
@@ -243,7 +242,7 @@ def test_the_games_own_return_is_logged(wrappers, pay):
     line = (
         f"env.max_episode_steps=15 env.wrappers=[{wrappers.replace('G.', 'gymnasium.wrappers.')}]"
     )
-    batch = population_for(line).collect()
+    batch = learner_for(line).collect()
     assert (batch.episode_returns == pay * batch.lengths).all() and (batch.rewards != pay).any()
 
 
@@ -255,7 +254,7 @@ def test_compiled_dynamics_get_whole_numbers():
     dynamics = Dynamics(toys.start_at_zero, pays_the_action, toys.one_hot, 1)
     register("Whole-v0", dynamics, gym.spaces.Box(0, 1, (1,)), gym.spaces.Box(0, 9, (1,), np.int64))
     compiled, as_python = (
-        population_for(f"env=gym env.id=Whole-v0 env.compiled={flag}").collect().rewards
+        learner_for(f"env=gym env.id=Whole-v0 env.compiled={flag}").collect().rewards
         for flag in (True, False)
     )
     assert (compiled == as_python).all() and len(set(compiled)) > 2
@@ -274,8 +273,10 @@ def test_dynamics_may_not_draw_from_elsewhere(draw):
 
 
 def test_an_environment_that_exits_is_a_failed_run(command):
-    status, _, errors = command(f"{E}Misbehaves +env.kwargs.how=exit plot=false output_dir=run")
-    assert status == 1 and "sys.exit" in errors and summary("run")["status"] == "failed"
+    errors = command(
+        f"{E}Misbehaves +env.kwargs.how=exit plot=false output_dir=run", status=1
+    ).errors
+    assert "sys.exit" in errors and summary("run")["status"] == "failed"
     assert read_checkpoint(Path("run")).counts[0] == 24
 
 
@@ -309,8 +310,8 @@ def test_a_crash_or_a_hang_ends_within_seconds(how, more):
 
 @pytest.mark.parametrize("name", ["NoInfo", "OldReset", "OldStep"])
 def test_the_old_interface_gets_one_line(command, name):
-    status, _, errors = command(f"{E}{name} plot=false")
-    assert status == 1 and "must return (observation, info)" in errors and "Traceback" not in errors
+    errors = command(f"{E}{name} plot=false", status=1).errors
+    assert "must return (observation, info)" in errors and "Traceback" not in errors
 
 
 def test_other_mistakes_get_one_line_with_the_fix(train, refusal):

@@ -16,7 +16,7 @@ from helpers import assert_same_run
 
 from pgrun import text
 from pgrun.store import files
-from pgrun.store.logs import check_logs
+from pgrun.store.logs import logs_at
 from pgrun.system.processes import Child, Cores
 from pgrun.training import recorder
 
@@ -40,7 +40,7 @@ def test_quoting(monkeypatch, word, typed):
 def test_printed_commands_have_double_quotes(monkeypatch, command, refusal):
     monkeypatch.setattr(text, "_IS_WINDOWS", True)
     line = ("experiment=textbook episodes=2 plot=false", "output_dir=my runs")
-    assert '--logdir "my runs"' in command(*line)[1]
+    assert '--logdir "my runs"' in command(*line).output
     assert refusal(*line).endswith('pgrun resume "my runs"')
 
 
@@ -61,15 +61,15 @@ def test_a_log_open_in_excel_loses_nothing(monkeypatch, train, command, name, cl
         assert "finished" in Path("run/seed_1/summary.json").read_text()
         excel.has_closed = True
 
-    def checked_write(folder, checkpoint, write=recorder.write_checkpoint):
-        check_logs(folder, checkpoint)
-        write(folder, checkpoint)
+    def checked_write(checkpoint, write=recorder.write_checkpoint):
+        logs_at(checkpoint.path, checkpoint)  # which refuses logs that fall short
+        write(checkpoint)
 
     monkeypatch.setattr(files, "open", open_unless_in_excel, raising=False)
     monkeypatch.setattr(recorder, "time", SimpleNamespace(sleep=close_excel))
     monkeypatch.setattr(recorder, "write_checkpoint", checked_write)
-    status, _, errors = command(f"{line} plot=false output_dir=run")
-    assert status == 0 and excel.has_closed and errors.count(f"{name} is open") == 1
+    errors = command(f"{line} plot=false output_dir=run").errors
+    assert excel.has_closed and errors.count(f"{name} is open") == 1
     assert_same_run("run/seed_0", plain[0].directory)
 
 

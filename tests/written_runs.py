@@ -9,16 +9,23 @@ from msgspec.structs import replace
 
 from pgrun.reports.sweep import sum_up
 from pgrun.store.directory import find_runs
-from pgrun.store.run import Run, Summary
+from pgrun.store.run import Record, Run, Summary
 
 
-def write_run(folder, line, seed, returns, status="finished", length=10, batch=8):
+def write_run(folder, line, seed, returns, status="finished", length=10, batch=8, record=None):
     """The budget is the number of returns, unless `line` gives one."""
     if not re.search(r"\b(episodes|steps|updates)=", line):
         line += f" episodes={len(returns)}"
-    settings = replace(settings_for(f"env.solved_at=50 {line}"), seed=seed)
-    run, count = Run(Path(folder, f"seed_{seed}").absolute(), settings), len(returns)
-    run.write_config()
+    settings = replace(settings_for(f"env.solved_at=50 plot=false {line}"), seed=seed)
+    run, count = (
+        Run(
+            Path(folder, f"seed_{seed}").absolute(),
+            settings,
+            record or Record(depth=len(Path(folder).parts)),
+        ),
+        len(returns),
+    )
+    run.write()
     rows = [f"{n},{n * length},{value},{length}\n" for n, value in enumerate(returns, 1)]
     (run.path / "episodes.csv").write_text(
         "episode,steps,episode_return,episode_length\n" + "".join(rows)
@@ -34,15 +41,14 @@ def write_run(folder, line, seed, returns, status="finished", length=10, batch=8
 
 
 def run_report(command, line="runs"):
-    status, output, errors = command(f"report {line} --output out")
-    assert status == 0, errors
+    output = command(f"report {line} --output out").output
     return csv_rows("out/results.csv"), output
 
 
 def closing_table():
     """What a sweep into runs/ ends with. It is quicker than a report, which draws figures."""
     root = Path("runs").absolute()
-    text = sum_up(root, find_runs(root), plot=False)
+    text = sum_up(root, find_runs(root))
     return csv_rows("runs/results.csv"), text
 
 

@@ -1,8 +1,8 @@
 # @package _global_
 # How pgrun sets Hydra up. Listed first in config.yaml, so that any later file can override it.
 defaults:
-  - override /hydra/sweeper: pgrun
   - override /hydra/launcher: pgrun
+  - override /hydra/sweeper: pgrun
   - override /hydra/job_logging: none
 
 hydra:

@@ -1,4 +1,4 @@
-# conv for images, and otherwise medium. Setting hidden or activation also gives a dense network.
+# conv for images, and otherwise medium. Setting hidden also gives a dense network.
 name: auto
 hidden: null
 activation: null

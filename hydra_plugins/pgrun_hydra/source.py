@@ -1,6 +1,7 @@
 """Read config folders as pgrun's users write them."""
 
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.plugins.config_source import ConfigResult
@@ -9,7 +10,7 @@ from omegaconf import OmegaConf
 from pgrun.config.hydra_internals import file_config_source, read_header, with_yaml_suffix
 from pgrun.errors import UsageError
 
-_TUNED = "experiment/tuned/"
+_TUNED, _A_RUNS = "experiment/tuned/", "# pgrun run, format"
 
 
 class FolderSource(file_config_source.FileConfigSource):
@@ -25,7 +26,7 @@ class FolderSource(file_config_source.FileConfigSource):
         try:
             content = path.read_bytes()
             text = content.decode(yaml.reader.Reader(content).encoding or "utf-8").lstrip("\ufeff")
-            config = OmegaConf.create(text)
+            config = OmegaConf.create(_as_top_level(text) if text.startswith(_A_RUNS) else text)
         except (yaml.YAMLError, UnicodeError) as error:
             problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
             raise UsageError(f"{path} is not valid YAML in UTF-8 or UTF-16: {problem}") from None
@@ -33,6 +34,13 @@ class FolderSource(file_config_source.FileConfigSource):
         if config_path.startswith(("experiment/", "tune/")):
             header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def _as_top_level(text: str) -> dict[str, Any]:
+    """A run's config.yaml holds plain values, and nothing for Hydra."""
+    from pgrun.config.trees import escaped
+
+    return {"defaults": ["hydra/pgrun", "_self_"], **escaped(yaml.safe_load(text))}
 
 
 class BuiltInSource(FolderSource):

@@ -1,26 +1,30 @@
-"""The entry points. Each command imports only what it needs, since imports are most of a short run."""
+"""The command line. Each command imports only what it needs, since imports are most of a short run."""
 
 import argparse
+import functools
 import gc
 import os
 import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from pgrun.caller import called, to_stderr
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
 from pgrun.errors import UsageError, suggest
-from pgrun.plugins.imports import working_directory_importable
+from pgrun.plugins.imports import guarded_path
 from pgrun.system.processes import imports_are_done, prepare_process
 
 if TYPE_CHECKING:
+    from pgrun.config.command import Command
     from pgrun.runner.results import RunResult
 
 _FAILED, _REFUSED = 1, 2
-_ANALYSES = {
-    "eval": "pgrun.cli.evaluate:evaluate_typed",
-    "report": "pgrun.reports.sweep:report",
+_FUNCTIONS = {
+    "resume": f"{__name__}:_resume",
+    "eval": f"{__name__}:_evaluate",
+    "report": "pgrun.reports.report:report_command",
     "variance": "pgrun.saved.variance:compare_estimators",
     "export": "pgrun.saved.export:export",
 }
@@ -39,49 +43,80 @@ def run_and_exit() -> NoReturn:
 
 def main(arguments: Sequence[str]) -> int:
     try:
-        if arguments and arguments[0] in COMMANDS:
-            options = command_parser(arguments[0]).parse_intermixed_args(arguments[1:])
-            return _run_command(arguments[0], options)
-        return _status(_train(arguments))
+        with guarded_path(), called(is_command=True, take_notice=functools.cache(to_stderr)):
+            if arguments and arguments[0] in COMMANDS:
+                options = command_parser(arguments[0]).parse_intermixed_args(arguments[1:])
+                function = pkgutil.resolve_name(_FUNCTIONS[arguments[0]])
+                if function.__module__ != __name__:
+                    imports_are_done()
+                results = function(**vars(options)) or []
+            else:
+                results = train_or_show(train_parser().parse_intermixed_args(arguments))
+        return 0 if all(result.status == "finished" for result in results) else _FAILED
     except UsageError as error:
-        print(f"pgrun: {error}", file=sys.stderr)
+        to_stderr(f"pgrun: {error}")
         return _REFUSED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return _FAILED
     except PermissionError as error:
-        print(f"pgrun: Cannot open {error.filename}: {error.strerror}.", file=sys.stderr)
+        to_stderr(f"pgrun: Cannot open {error.filename}: {error.strerror}.")
         return _REFUSED
 
 
-def _train(arguments: Sequence[str]) -> "list[RunResult]":
-    options = train_parser().parse_intermixed_args(list(arguments))
+def _command_of(options: argparse.Namespace, more: Sequence[Any] = ()) -> "Command":
     if (word := next(iter(options.settings), "")).isalpha():
         raise UsageError(
             f"{word} is neither a command nor a key=value setting. {suggest(word, COMMANDS)}"
         )
+    from pgrun.config.command import Command, parse_override
 
-    with working_directory_importable():
-        from pgrun.runner.train import show_settings, train
-
-        if options.cfg:
-            show_settings(options)
-            return []
-        return train(options, fresh_process=True)
+    overrides = [*map(parse_override, options.settings), *more]
+    return Command(overrides, options.multirun, options.config_dir, options.config_name)
 
 
-def _status(results: "Sequence[RunResult]") -> int:
-    return 0 if all(result.status == "finished" for result in results) else _FAILED
+def train_or_show(options: argparse.Namespace, more: Sequence[Any] = ()) -> "list[RunResult]":
+    """`more` holds overrides that are Python values already."""
+    command = _command_of(options, more)
+    if options.resolve and not options.cfg:
+        raise UsageError("--resolve works only with --cfg, as in --cfg hydra --resolve.")
+    from pgrun.runner.train import show_settings, train
+
+    if not options.cfg:
+        return train(command)
+    show_settings(command, options.cfg, options.resolve)
+    return []
 
 
-def _run_command(command: str, options: argparse.Namespace) -> int:
-    with working_directory_importable():
-        if command == "resume":
-            from pgrun.runner.resume import resume
+def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunResult]":
+    from pgrun.config.command import Override, parse_override
+    from pgrun.config.trees import escaped
+    from pgrun.runner.launchers import resume_with
+    from pgrun.runner.resume import resume
+    from pgrun.runner.study import unfinished_command
+    from pgrun.runner.train import train
+    from pgrun.store.directory import existing
 
-            return _status(resume(options))
-        analyse = pkgutil.resolve_name(_ANALYSES[command])
-        imports_are_done()
-        analyse(**vars(options))
-        return 0
+    root, overrides = existing(directory), list(map(parse_override, settings))
+    for_hydra = [override for override in overrides if override.is_hydras]
+    changes = {o.key: None if o.value == "" else o.value for o in overrides if not o.is_hydras}
+    if not changes and (study := unfinished_command(root, trust)):
+        here = Override.of("output_dir", escaped(str(root)))
+        command = _command_of(train_parser().parse_intermixed_args(study), [*for_hydra, here])
+        return train(command, may_continue=True)
+    return (
+        resume_with(for_hydra, root, changes, trust) if for_hydra else resume(root, changes, trust)
+    )
+
+
+def _evaluate(settings: Sequence[str], **options: Any) -> None:
+    from pgrun.saved.evaluation import evaluate_command
+
+    tasks: list[dict[str, Any]] = [{}]
+    if settings:
+        from pgrun.config.command import changes_listed  # which a plain eval need not wait for
+
+        tasks = changes_listed(settings)
+    imports_are_done()
+    evaluate_command(tasks=tasks, **options)

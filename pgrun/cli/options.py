@@ -1,7 +1,6 @@
 """Each command's options and help."""
 
 import argparse
-from collections.abc import Iterable
 from importlib import resources
 from typing import Any, NoReturn
 
@@ -53,10 +52,6 @@ COMMANDS = {
 }
 
 
-def typed_keys(arguments: Iterable[str]) -> set[str]:
-    return {argument.partition("=")[0].lstrip("+") for argument in arguments}
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
@@ -106,7 +101,7 @@ def _count(least: int, most: int) -> dict[str, object]:
 
 
 def _add_report_options(parser: argparse.ArgumentParser) -> None:
-    """Their values are checked with those of `pgrun.report`, in analysis/report/options.py."""
+    """Their values are checked with those of `pgrun.report`, in reports/options.py."""
     add: Any = parser.add_argument
     add("directories", nargs="+", metavar="DIR", help="runs or sweeps, finished or not")
     add("--output", metavar="DIR", help="default: report/ in the first DIR")

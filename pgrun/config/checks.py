@@ -3,10 +3,9 @@
 from itertools import pairwise
 
 from pgrun.config import schema
-from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings
+from pgrun.config.schema import BATCH_SIZES, Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.errors import UsageError
-from pgrun.plugins.digests import source_digests
 from pgrun.plugins.imports import locate
 
 MAX_LINEAR_OBSERVATION_SIZE = 1024
@@ -31,9 +30,8 @@ def batch_steps(settings: Settings, episode_length: int) -> int:
 def check(settings: Settings, env: EnvFacts) -> None:
     _check_combination(settings, env.max_episode_steps)
     for plugin in settings.plugins:
-        if plugin.target:
-            locate(plugin)
-    source_digests(settings, env.modules)  # now, while the files are still what was imported
+        for target in plugin.imports():
+            locate(target)
     if (count := parameter_count(settings, env)) > schema.MAX_PARAMETERS:
         raise UsageError(
             f"net.hidden and critic.hidden make {count:,} parameters, "
@@ -68,7 +66,7 @@ def check(settings: Settings, env: EnvFacts) -> None:
 
 
 def _check_combination(settings: Settings, limit: int | None) -> None:
-    if not any(getattr(settings, name) for name in BUDGETS):
+    if not settings.budget:
         raise UsageError(
             "There is no budget, so training would never end. Set episodes, steps or updates."
         )

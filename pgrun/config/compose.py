@@ -1,36 +1,36 @@
-"""From what the user typed to checked settings, by way of Hydra's composition."""
+"""From a command to each job's settings, by way of Hydra's composition."""
 
 import contextlib
-import functools
+import dataclasses
+import itertools
+import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra import version
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob
 from hydra.core.utils import JobRuntime, env_override, setup_globals
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pgrun.cli.inherit import inherit
-from pgrun.cli.options import typed_keys
-from pgrun.config.hydra_internals import create_config_search_path, singletons, unresolved
-from pgrun.config.hydra_settings import given_settings, refuse_unsupported
-from pgrun.config.loader import Loader
-from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, parse_settings, unknown_setting
+from pgrun.caller import advice, environment, option
+from pgrun.config.command import Axis, Command, Override, parse_override
+from pgrun.config.hydra_internals import create_config_search_path, singletons
+from pgrun.config.hydra_settings import refuse_in_other_mode, refuse_swept
+from pgrun.config.loader import Composition, Loader
+from pgrun.config.schema import FROM_ENV, MAX_RUNS, PLUGINS, missing_key, with_budget_and_batch
+from pgrun.config.trees import Tree, escaped
 from pgrun.errors import UsageError, missing_extra, suggest
-from pgrun.plugins.digests import JOB_VARIABLES
 from pgrun.text import spelled, typed_path
 
-Tree = dict[str, Any]
 BUILT_IN = Path(str(resources.files("pgrun.conf")))
 
 
@@ -50,124 +50,6 @@ def own_hydra_state() -> Iterator[None]:
         singletons().update(callers)
 
 
-def quote_paths(arguments: Sequence[str]) -> list[str]:
-    """Hydra's grammar rejects much that a path may hold: `=`, brackets, Chinese text."""
-    quoted = []
-    for argument in arguments:
-        key, equals, value = argument.partition("=")
-        is_path = equals and key in ("output_dir", "hydra.run.dir", "hydra.sweep.dir")
-        if key == "init.from":  # a comma may make a sweep, or be in the name of a sweep's folder
-            is_path = "," not in value or os.path.isdir(typed_path(value))
-        if is_path and value != "null" and not value.startswith(("'", '"')):
-            value = QuotedString(value, Quote.single).with_quotes()
-        quoted.append(key + equals + value)
-    return quoted
-
-
-class Composer:
-    def __init__(self, config_dir: str | None = None, config_name: str = "config") -> None:
-        search_path = create_config_search_path(f"pgrun-built-in://{BUILT_IN}")
-        if config_dir:
-            folder = typed_path(config_dir)
-            if not folder.is_dir():
-                raise UsageError(f"--config-dir {config_dir} is not a directory.")
-            # Ahead of the built-in folder, so that a user's file beats one of the same name.
-            search_path.prepend(
-                "user", f"pgrun-folder://{folder}", SearchPathQuery(provider="main")
-            )
-        self.loader, self.config_name = Loader(search_path), config_name
-        self._parser = OverridesParser.create(config_loader=self.loader)
-        self._parsed: dict[str, Override] = {}
-        self.hydra_settings: dict[str, Any] = {}  # what the latest composition told Hydra
-        self.is_group = functools.cache(self.loader.has_group)
-
-    def parse(self, argument: str) -> Override:
-        if argument not in self._parsed:
-            try:
-                parsed = self._parser.parse_overrides([argument])[0]
-            except OverrideParseException:
-                raise UsageError(
-                    f"Cannot read {argument}. Settings are typed as key=value; put quotes around a "
-                    "value with unusual characters, as in \"key='a b'\". See pgrun --help."
-                ) from None
-            self._parsed[argument] = parsed
-        return self._parsed[argument]
-
-    def compose(self, arguments: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-        for override in map(self.parse, arguments):
-            if mode == RunMode.RUN and override.is_sweep_override():
-                raise UsageError(
-                    f"{override.input_line} lists several values. To sweep them, add -m. "
-                    "For a decimal, write a point (0.98); for a list, brackets ([32,32])."
-                )
-        with self._explaining(arguments):
-            config = self.loader.load_configuration(self.config_name, list(arguments), mode)
-        if "gamma" not in config or "num_seeds" not in config:
-            raise UsageError(
-                f"Your {self.config_name}.yaml takes the place of pgrun's, but lacks its settings. "
-                "Give it another name, start it with `defaults: [config, _self_]`, and pass "
-                "--config-name with that name."
-            )
-        self.hydra_settings = given_settings(self.loader.files, map(self.parse, arguments))
-        refuse_unsupported(config, self.hydra_settings)
-        return config
-
-    @contextlib.contextmanager
-    def _explaining(self, arguments: Sequence[str]) -> Iterator[None]:
-        try:
-            yield
-        except MissingConfigException as error:
-            group, _, choice = (error.missing_cfg_file or "").rpartition("/")
-            raise UsageError(self._unknown_choice(group, choice)) from None
-        except KeyError as error:  # Hydra's only word on a variable that it cannot copy
-            raise UsageError(f"hydra.job.env_copy names {error}, which is not set.") from None
-        except (ValueError, TypeError):  # Hydra's word on a group that is given null or numbers
-            for override in map(self.parse, arguments):
-                group, value = override.key_or_group, override.value()
-                if self.loader.has_group(group) and isinstance(value, int | float | list | None):
-                    raise UsageError(self._unknown_choice(group, spelled(value))) from None
-            raise
-        except HydraException as error:
-            if match := re.search(r"Could not override '([\w.]+)'", str(error)):
-                key = match[1]
-                if self.is_group(key) or ".kwargs." in key or key.startswith("hydra."):
-                    raise UsageError(
-                        f"{key} is not in the config yet. Add it as +{key}=…"
-                    ) from None
-                raise UsageError(unknown_setting(Settings, key)) from None
-            cause = str(error.__cause__ or "").partition("\n")[0]
-            raise UsageError(" ".join(f"{error} {cause}".split())) from None
-
-    def _unknown_choice(self, group: str, choice: str) -> str:
-        if not group:
-            return f"There is no {choice}.yaml. Is --config-dir right?"
-        if (group == "env" and re.search(r"-v\d+$", choice)) or group.startswith("env/"):
-            env_id = f"{group}/{choice}".removeprefix("env/")
-            return (
-                f"env takes one of pgrun's names. For a Gymnasium id, use env=gym env.id={env_id}"
-            )
-        options = self.loader.get_group_options(group)
-        extra = group.startswith("hydra/") and re.match("ray|submitit|joblib|optuna", choice)
-        if extra and not any(option.startswith(extra[0]) for option in options):
-            return str(missing_extra(f"{group}={choice}", extra[0]))
-        own = "" if group.startswith("hydra") else " For a file of your own, add --config-dir."
-        return f"There is no {group}={choice}. {suggest(choice, options)}{own}"
-
-
-def config_options(config: DictConfig, spell: Callable[[Path], str] = str) -> list[str]:
-    """The --config-dir and --config-name that `config` was composed with."""
-    name, options = config.hydra.job.config_name, []
-    for source in config.hydra.runtime.config_sources:
-        if source.provider == "user":
-            options += ["--config-dir", spell(Path(source.path))]
-    return options if name == "config" else [*options, "--config-name", name]
-
-
-def literal(path: Path) -> str:
-    """Text that OmegaConf will not take for an interpolation."""
-    return str(path).replace("${", r"\${")
-
-
 @contextlib.contextmanager
 def resolving(config: DictConfig) -> Iterator[None]:
     """Within the block, `${hydra:…}` reads this config, and a bad interpolation is refused."""
@@ -178,57 +60,190 @@ def resolving(config: DictConfig) -> Iterator[None]:
         raise UsageError(" ".join(str(error).split())) from None
 
 
-def job_environment(config: DictConfig) -> dict[str, str]:
-    with resolving(config):
-        variables = {name: str(value) for name, value in config.hydra.job.env_set.items()}
-    return variables | {JOB_VARIABLES: " ".join(variables)} if variables else {}
+class Composed(NamedTuple):
+    tree: Tree  # resolved, but not yet checked
+    variables: dict[str, str]  # from hydra.job.env_set
 
 
-def written_tree(config: DictConfig) -> Tree:
-    return {str(key): unresolved(config, key) for key in config if key != "hydra"}
+class Composer:
+    """`config` is the first job's. Its `hydra` section holds for the whole command."""
+
+    def __init__(self, command: Command) -> None:
+        search_path = create_config_search_path(f"pgrun-built-in://{BUILT_IN}")
+        if command.config_dir:
+            if not (folder := typed_path(command.config_dir)).is_dir():
+                raise UsageError(f"{option('config_dir')} {command.config_dir} is not a directory.")
+            # Ahead of the built-in folder, so that a user's file beats one of the same name.
+            ahead = SearchPathQuery(provider="main")
+            search_path.prepend("user", f"pgrun-folder://{folder}", ahead)
+        self.command, self.loader = command, Loader(search_path, command.config_name)
+        self.overrides = self._expanded(command.overrides)
+        first = [
+            o.choices[0] if isinstance(o, Axis) else o for o in self.overrides if _has_value(o)
+        ]
+        composition, tree = self._compose(first)
+        self.hydra_settings = composition.hydra_settings
+        self.config = composition.config
+        with resolving(self.config):
+            self._describe(composition.filled_with(tree), command.overrides)
+
+        hydra = self.config.hydra
+        self.is_sweep = command.is_sweep or hydra.mode == RunMode.MULTIRUN
+        self.is_study = not hydra.sweeper._target_.endswith(".BasicSweeper")
+        in_config = (hydra.sweeper.get("params") or {}).items()
+        self.overrides = self._expanded(
+            [*(parse_override(f"{key}={value}") for key, value in in_config), *self.overrides]
+        )
+        self.axes = [override for override in self.overrides if isinstance(override, Axis)]
+
+    def refuse_in_other_mode(self) -> None:
+        refuse_in_other_mode(self.config, self.hydra_settings, _keys(self.overrides), self.is_sweep)
+        if self.axes and not self.is_sweep:
+            raise UsageError(
+                f"{self.axes[0].text} lists several values. To sweep them, add -m. "
+                "For a decimal, write a point (0.98); for a list, brackets ([32,32])."
+            )
+
+    def _expanded(self, overrides: Sequence[Override]) -> list[Override]:
+        """With each glob's choices, and without an axis that a later value replaces."""
+        latest, expanded = {override.key: override for override in overrides}, []
+        for override in overrides:
+            if isinstance(override, Axis) and latest[override.key] is not override:
+                continue
+            if isinstance(override, Axis) and override.is_hydras:
+                raise UsageError(f"Hydra's own settings cannot be swept: {override.text}.")
+            if isinstance(override, Axis) and isinstance(override.value, Glob):
+                names = override.value.filter(self.loader.get_group_options(override.key))
+                choices = [Override.of(override.key, name, override.prefix) for name in names]
+                override = dataclasses.replace(override, value=None, choices=choices)
+            if override.value is None and not _has_value(override):
+                raise UsageError("A swept setting has no values. Check its range or glob.")
+            expanded.append(override)
+        return expanded
+
+    def grid(self) -> list[list[Override]]:
+        """Each job's overrides: one for each combination of the swept values."""
+        if interval := next((axis for axis in self.axes if not axis.choices), None):
+            raise UsageError(f"{interval.text} needs a tuner. List values, or add +tune=lr_gamma.")
+        choices = [o.choices if isinstance(o, Axis) else [o] for o in self.overrides]
+        if math.prod(map(len, choices)) > MAX_RUNS:
+            raise UsageError(
+                f"That sweep has more than {MAX_RUNS:,} jobs, which is the limit. Sweep fewer values."
+            )
+        return list(map(list, itertools.product(*choices)))
+
+    def swept(self, overrides: Sequence[Override]) -> list[Override]:
+        """Those of a job's overrides that the command does not fix."""
+        fixed = _keys(self.overrides) - _keys(self.axes)
+        return list({o.key: o for o in overrides if o.key not in fixed}.values())
+
+    def job(self, overrides: Sequence[Override], number: int, folder: Path) -> Composed:
+        composition, tree = self._compose(overrides)
+        refuse_swept(composition.hydra_settings, self.hydra_settings)
+        variables: dict[str, str] = composition.variables
+        if "${" in (written := repr((tree, variables))):
+            if "runtime.output_dir" in written and folder.parent.is_dir():
+                folder.mkdir(exist_ok=True)  # an environment may write there as soon as it is made
+            with resolving(self.config):
+                config = self._describe(composition.copy_with(tree), overrides)
+            config.hydra.job.num = config.hydra.job.id = number
+            config.hydra.runtime.output_dir = escaped(str(folder))
+            OmegaConf.copy_cache(self.config, config)  # so that ${now:…} is the same for all
+            with resolving(config):
+                variables = {name: str(value) for name, value in config.hydra.job.env_set.items()}
+                with env_override(variables):
+                    tree = _resolved(config, tree)
+        for group in ("env", "net", "baseline"):
+            if isinstance(choice := tree.get(group), str):
+                raise UsageError(
+                    f"In a file, choose {group} in the defaults list, as `- override /{group}: {choice}`."
+                )
+        if isinstance(tree.get("env"), dict) and tree["env"].get("id") in (None, "???"):
+            raise UsageError(f"env=gym needs an id, as in {environment('Taxi-v4')}.")
+        return Composed(with_budget_and_batch(tree, _keys(overrides)), variables)
+
+    def _describe(self, config: DictConfig, overrides: Sequence[Override]) -> DictConfig:
+        """Tell Hydra of the overrides that it did not apply, for `${hydra:…}` and callbacks."""
+        job, own = config.hydra.job, [o for o in overrides if not o.is_hydras]
+        naming = job.config.override_dirname
+        named = sorted(o.text for o in own if o.key not in naming.exclude_keys)
+        config.hydra.overrides.task = escaped([override.text for override in own])
+        job.override_dirname = escaped(naming.item_sep.join(named).replace("=", naming.kv_sep))
+        return config
+
+    def _compose(self, overrides: Sequence[Override]) -> tuple[Composition, Tree]:
+        for choice in filter(self.loader.is_choice, overrides):
+            names = choice.value if isinstance(choice.value, list) else [choice.value]
+            is_named = choice.prefix == "~" or all(isinstance(name, str) for name in names)
+            if not (is_named or choice.is_hydras):
+                raise self._unknown_choice(choice.key, spelled(choice.value))
+        try:
+            return self.loader.compose(overrides)
+        except MissingConfigException as error:
+            group, _, name = (error.missing_cfg_file or "").rpartition("/")
+            raise self._unknown_choice(group, name) from None
+        except KeyError as error:  # Hydra's only word on a variable that it cannot copy
+            raise UsageError(f"hydra.job.env_copy names {error}, which is not set.") from None
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            if match := re.search(r"Could not override '([\w.]+)'", str(error)):
+                raise missing_key(match[1], may_be_added=True) from None
+            cause = str(error.__cause__ or "").partition("\n")[0]
+            raise UsageError(" ".join(f"{error} {cause}".split())) from None
+
+    def _unknown_choice(self, group: str, choice: str) -> UsageError:
+        if not group:
+            return UsageError(f"There is no {choice}.yaml. Is {option('config_dir')} right?")
+        if (group == "env" and re.search(r"-v\d+$", choice)) or group.startswith("env/"):
+            fix = advice("env=gym ", "") + environment(f"{group}/{choice}".removeprefix("env/"))
+            return UsageError(f"env takes one of pgrun's names. For a Gymnasium id, use {fix}")
+        options = self.loader.get_group_options(group)
+        extra = group.startswith("hydra/") and re.match("ray|submitit|joblib|optuna", choice)
+        if extra and not any(name.startswith(extra[0]) for name in options):
+            return missing_extra(f"{group}={choice}", extra[0])
+        message = f"There is no {group}={choice}. {suggest(choice, options)}"
+        if not group.startswith("hydra"):
+            message += f" For a file of your own, add {option('config_dir')}."
+        return UsageError(message)
 
 
-def task_tree(config: DictConfig, written: Tree | None = None) -> Tree:
-    """The job's settings, resolved. `written` saves time for a caller that has it already."""
-    tree = dict(written or written_tree(config))
-    with env_override(job_environment(config)), resolving(config):
-        for key in [key for key in tree if "${" in repr(tree[key])]:
-            value = config[key]
-            is_section = OmegaConf.is_config(value)
-            tree[key] = OmegaConf.to_container(value, resolve=True) if is_section else value
+def _has_value(override: Override) -> bool:
+    return not isinstance(override, Axis) or bool(override.choices)
+
+
+def _keys(overrides: Sequence[Override]) -> set[str]:
+    return {override.key for override in overrides}
+
+
+def _resolved(config: DictConfig, written: Tree) -> Tree:
+    """Text that the process's environment gives to users' code stays unread: it may be a secret."""
+
+    def resolve() -> Tree:
+        return {key: _value(config, key) if "${" in repr(v) else v for key, v in written.items()}
+
+    tree, names = resolve(), re.findall(r"\$\{oc\.env: *(\w+)", repr(written))
+    if not (references := {name: f"${{oc.env:{name}}}" for name in names if name in os.environ}):
+        return tree
+    with env_override(references):
+        unread = resolve()
+    for name in PLUGINS:
+        if isinstance(tree.get(name), dict) and tree[name].get("_target_"):
+            tree[name] = _with_references(tree[name], unread[name])
+    if isinstance(env := tree.get("env"), dict):
+        arguments = env.keys() & {"kwargs", "wrappers"}
+        tree["env"] = env | {k: _with_references(env[k], unread["env"][k]) for k in arguments}
     return tree
 
 
-def _one_budget_and_batch_size(tree: Tree, arguments: Sequence[str]) -> Tree:
-    """Typed values replace a file's, and a file's replace the recipe's, whatever their kind."""
-    typed, tree = typed_keys(arguments), dict(tree)
-    for section, kinds in (("budget", BUDGETS), ("batch", BATCH_SIZES)):
-        recipes = tree.pop(section, None) or {}
-        if not isinstance(recipes, dict):
-            raise UsageError(
-                f"{section} is a section of recipe files, not a setting. Set {' or '.join(kinds)} instead."
-            )
-        if others := [key for key in recipes if key not in kinds]:
-            raise UsageError(
-                f"{section} holds only {' or '.join(kinds)}. Move {others[0]} to the top level."
-            )
-        given = {kind: tree[kind] for kind in kinds if tree.get(kind) is not None}
-        chosen = {kind: given[kind] for kind in typed.intersection(given)} or given or recipes
-        tree |= dict.fromkeys(kinds) | chosen
-    return tree
+def _value(config: DictConfig, key: str) -> Any:
+    value = config[key]
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
-def settings_of(tree: Tree, arguments: Sequence[str]) -> Settings:
-    """A new run's."""
-    return inherit(typed_settings(tree, arguments), arguments)
-
-
-def typed_settings(tree: Tree, arguments: Sequence[str]) -> Settings:
-    if isinstance(tree.get("env"), dict) and tree["env"].get("id") in (None, "???"):
-        raise UsageError("env=gym needs an id, as in env=gym env.id=Taxi-v4.")
-    for group in ("env", "net", "baseline"):
-        if isinstance(choice := tree.get(group), str):
-            raise UsageError(
-                f"In a file, choose {group} in the defaults list, as `- override /{group}: {choice}`."
-            )
-    return parse_settings(_one_budget_and_batch_size(tree, arguments))
+def _with_references(value: Any, unread: Any) -> Any:
+    if isinstance(value, dict) and isinstance(unread, dict):
+        own = {"_target_": value["_target_"]} if "_target_" in value else {}
+        return {key: _with_references(item, unread.get(key)) for key, item in value.items()} | own
+    if isinstance(value, list) and isinstance(unread, list):
+        return list(map(_with_references, value, unread))
+    is_from_env = isinstance(value, str) and isinstance(unread, str) and value != unread
+    return {FROM_ENV: unread} if is_from_env else value

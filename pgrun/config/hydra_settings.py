@@ -1,17 +1,17 @@
 """Each of Hydra's own settings is honoured or refused. docs/sweeps.md lists them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from hydra.core.override_parser.types import Override
 from hydra.core.utils import configure_log
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pgrun.cli.options import typed_keys
+from pgrun.caller import advice
+from pgrun.config.command import Override
 from pgrun.config.hydra_internals import ConfigFile, unresolved
-from pgrun.config.schema import flat_items
+from pgrun.config.trees import leaves
 from pgrun.errors import UsageError
 
 # What every command starts from.
@@ -42,17 +42,12 @@ def given_settings(files: Sequence[ConfigFile], overrides: Iterable[Override]) -
         if _STANDARD_FILES.fullmatch(file.path):
             continue
         if file.package.partition(".")[0] == "hydra":
-            given |= _leaves(file.package, OmegaConf.to_container(file.content))
+            given |= leaves(file.package, OmegaConf.to_container(file.content))
         elif not file.package and "hydra" in file.content:
-            given |= _leaves("hydra", unresolved(file.content, "hydra"))
+            given |= leaves("hydra", unresolved(file.content, "hydra"))
     for override in overrides:
-        if not override.is_sweep_override():
-            given |= _leaves(override.key_or_group, override.value())
+        given |= leaves(override.key, override.value)
     return {key.removeprefix("hydra."): v for key, v in given.items() if key.startswith("hydra.")}
-
-
-def _leaves(key: str, value: Any) -> dict[str, Any]:
-    return dict(flat_items(value, key)) if isinstance(value, dict) else {key: value}
 
 
 def _within(keys: Iterable[str], sections: Sequence[str]) -> list[str]:
@@ -60,26 +55,27 @@ def _within(keys: Iterable[str], sections: Sequence[str]) -> list[str]:
 
 
 def refuse_unsupported(config: DictConfig, given: Iterable[str]) -> None:
-    for key, allowed, advice in _FIXED:
+    for key, allowed, fix in _FIXED:
         section, _, leaf = f"hydra.{key}".rpartition(".")
         node = OmegaConf.select(config, section)
         if leaf not in node.keys() or unresolved(node, leaf) not in allowed:  # noqa: SIM118
-            raise UsageError(f"pgrun does not support hydra.{key}. {advice}")
+            raise UsageError(f"pgrun does not support hydra.{key}. {fix}")
     for key in given:
         if not _within([key], _SUPPORTED):
             raise UsageError(f"hydra.{key} would have no effect in pgrun. Remove it.")
 
 
 def refuse_in_other_mode(
-    config: DictConfig, given: Iterable[str], arguments: Sequence[str], is_sweep: bool
+    config: DictConfig, given: Iterable[str], typed: Collection[str], is_sweep: bool
 ) -> None:
     if is_sweep and config.hydra.mode == RunMode.RUN:
         raise UsageError("-m contradicts hydra.mode=RUN. Remove one of them.")
     if not is_sweep and _within(given, ("launcher", "sweeper")):
-        raise UsageError("Launchers and sweepers work only in a sweep. Add -m.")
+        raise UsageError(
+            f"Launchers and sweepers work only in a sweep. {advice('Add -m.', 'Pass sweep= too.')}"
+        )
     # A file may well name both directories, to serve both kinds of command.
     used, unused = ("sweep", "run") if is_sweep else ("run", "sweep")
-    typed = typed_keys(arguments)
     if f"hydra.{unused}.dir" in typed and f"hydra.{used}.dir" not in typed:
         raise UsageError(
             f"hydra.{unused}.dir has no effect {'with' if is_sweep else 'without'} -m. "
@@ -88,9 +84,9 @@ def refuse_in_other_mode(
 
 
 def refuse_swept(given_to_job: dict[str, Any], given_to_sweep: dict[str, Any]) -> None:
-    for key, value in given_to_job.items():
-        is_shared = not _within([key], ("job", "mode", "sweep.dir"))
-        if is_shared and given_to_sweep.get(key) != value:
+    for key in given_to_job | given_to_sweep:
+        is_shared = not _within([key], ("job", "mode"))
+        if is_shared and given_to_sweep.get(key) != given_to_job.get(key):
             raise UsageError(
                 f"A swept file sets hydra.{key}, which applies to the whole sweep. "
                 "Set it on the command line instead."

@@ -1,13 +1,15 @@
 """The settings of a run, as a typed schema. Defaults live in conf/; docs/settings.md explains each."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, field
 from msgspec import inspect as schema
 
+from pgrun.caller import advice
+from pgrun.config.trees import Tree, Values, flat_items
 from pgrun.errors import UsageError, suggest
 
 # A run's score, and whether it has solved its task, go by the mean of this many latest returns.
@@ -22,13 +24,16 @@ ENDLESS_STEPS = 1_000_000
 SUCCESS = "is_success"
 _HUGE = 1e30
 
+# Amounts of episodes, steps or updates. Of several, whichever comes first ends a run.
+Budget = dict[str, int]
+
 Returns = Literal["total", "to_go", "discounted_to_go"]
 Optimizer = Literal["adam", "sgd"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rate = Annotated[float, Meta(gt=0, le=_HUGE)]
 Weight = Annotated[float, Meta(ge=0, le=_HUGE)]
 Number = Annotated[float, Meta(ge=-_HUGE, le=_HUGE)]
-Budget = Annotated[int, Meta(ge=1, le=10**15)]
+Amount = Annotated[int, Meta(ge=1, le=10**15)]
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Steps = Annotated[int, Meta(ge=1, le=10**9)]
 Widths = Annotated[list[Annotated[int, Meta(ge=1, le=16_384)]], Meta(max_length=64)]
@@ -39,6 +44,22 @@ InfoKey = Annotated[
 # Typing any setting of a set replaces all that the recipe gave for it.
 BUDGETS = ("episodes", "steps", "updates")
 BATCH_SIZES = ("episodes_per_update", "steps_per_update")
+# Where and how a run is carried out. These never change what it learns on a given device.
+OPERATIONAL = ("num_seeds", "device", "cores", "checkpoint_seconds", "plot", "output_dir")
+# The places for users' classes, beside the environment.
+PLUGINS = ("net", "baseline", "loss", "weights")
+# In an argument's place, {FROM_ENV: "${oc.env:NAME}"} stands for text that must not be saved.
+FROM_ENV = "_env_"
+# Returns cannot be compared across a difference in a key that starts with one of these.
+TASK_KEYS = ("env.id", "env.max_episode_steps", "env.kwargs", "env.wrappers", "env.action_mask")
+
+
+class _Unused:
+    def __repr__(self) -> str:
+        return "-"
+
+
+UNUSED = _Unused()  # the value of a setting that has no effect on a run
 
 
 class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -51,6 +72,9 @@ class Plugin(_Section, frozen=True, kw_only=True):
     target: str | None = field(default=None, name="_target_")
     kwargs: dict[str, Any] = {}
 
+    def imports(self) -> list[str]:
+        return [*_targets({"_target_": self.target, "kwargs": self.kwargs})]
+
 
 class EnvSettings(_Section, frozen=True, kw_only=True):
     id: str
@@ -62,6 +86,11 @@ class EnvSettings(_Section, frozen=True, kw_only=True):
     action_mask: bool
     stateless: bool | None = None
     log_info: Annotated[list[InfoKey], Meta(max_length=100)] = []
+
+    def imports(self) -> list[str]:
+        modules = [self.id.partition(":")[0]] if ":" in self.id else []
+        of_wrappers = [name for wrapper in self.wrappers for name in wrapper.imports()]
+        return [*modules, *of_wrappers, *_targets(self.kwargs)]
 
 
 class NetSettings(Plugin, frozen=True, kw_only=True):
@@ -140,11 +169,11 @@ class Settings(_Section, frozen=True, kw_only=True):
     lr_decay: bool
     loss: Plugin
     weights: Plugin = field(default_factory=Plugin)
-    episodes: Budget | None
-    steps: Budget | None
-    updates: Budget | None
+    episodes: Amount | None
+    steps: Amount | None
+    updates: Amount | None
     stop_at: Number | None
-    eval_every: Budget | None
+    eval_every: Amount | None
     eval_episodes: Count
     device: Annotated[
         str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N")
@@ -159,12 +188,27 @@ class Settings(_Section, frozen=True, kw_only=True):
         return self.baseline.name == "value" and not self.baseline.target
 
     @property
-    def unused(self) -> set[str]:
-        """The settings and sections that have no effect under this update rule and baseline."""
-        unused = {"natural", "clipped"} - {self.update}
-        if self.update == "natural":
-            unused |= {"lr", "optimizer", "clip_grad_norm"}
-        return unused if self.has_critic else unused | {"critic"}
+    def budget(self) -> Budget:
+        return {unit: amount for unit in BUDGETS if (amount := getattr(self, unit))}
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """The settings and sections that have no effect on this run, each with the reason."""
+        net, baseline = self.net, self.baseline.target or self.baseline.name
+        built_in = ["net.hidden", "net.activation", "init.output_scale", "init.bias"]
+        cases: list[tuple[Any, list[str], str]] = [
+            (self.update != "natural", ["natural"], f"update={self.update}"),
+            (self.update != "clipped", ["clipped"], f"update={self.update}"),
+            (self.update == "natural", ["lr", "optimizer", "clip_grad_norm"], "update=natural"),
+            (not self.has_critic, ["critic"], f"baseline={baseline}"),
+            (self.critic.bootstrap, ["critic.time_input"], "critic.bootstrap=true"),
+            (net.name != "conv", ["net.channel_axis"], "a network other than conv"),
+            (not net.hidden, ["net.activation"], "no hidden layer"),
+            (net.target, built_in, "a network of your own"),
+            (self.weights.target, ["returns", "normalize_advantages"], "weights of your own"),
+            (not self.eval_every, ["eval_episodes"], "eval_every=null"),
+        ]
+        return {key: reason for applies, keys, reason in cases if applies for key in keys}
 
     @property
     def plugins(self) -> tuple[Plugin, ...]:
@@ -182,46 +226,44 @@ class Settings(_Section, frozen=True, kw_only=True):
 
     def imports(self) -> list[str]:
         """The Python code that these settings name."""
-        plugins = (*self.env.wrappers, *self.plugins)
-        modules = [self.env.id.partition(":")[0]] if ":" in self.env.id else []
-        named = modules + [plugin.target for plugin in plugins if plugin.target]
-        return [*named, *_nested_targets([self.env.kwargs, *(plugin.kwargs for plugin in plugins)])]
+        return self.env.imports() + [name for plugin in self.plugins for name in plugin.imports()]
+
+    def values(self) -> Values:
+        """Every setting but the operational ones."""
+        return {key: value for key, value in flat_items(to_dict(self)) if key not in OPERATIONAL}
+
+    def identity(self) -> Values:
+        """The configuration: what its seeds have in common. Each choice goes by one name."""
+        values, unused = self.values(), self.unused
+        for name in PLUGINS:
+            built_in = values.pop(f"{name}.name", None)
+            values[name] = values.pop(f"{name}._target_") or built_in
+        del values["seed"]
+        idle = [key for key in values if key in unused or key.partition(".")[0] in unused]
+        return values | dict.fromkeys(idle, UNUSED)
+
+    def task(self) -> Values:
+        return {
+            key: v for key, v in flat_items(to_dict(self.env), "env") if key.startswith(TASK_KEYS)
+        }
+
+    def differences(self, other: "Settings") -> list[str]:
+        """Compared as text, since to `==` a NaN differs from itself, and 1 is the same as true."""
+        ours, theirs = ({(k, repr(v)) for k, v in s.values().items()} for s in (self, other))
+        return sorted({key for key, _ in ours ^ theirs})
 
 
-def _nested_targets(value: Any) -> Iterator[str]:
+def _targets(value: Any) -> Iterator[str]:
     if isinstance(value, dict) and value.get("_target_"):
         yield str(value["_target_"])
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _nested_targets(item)
+            yield from _targets(item)
 
 
-# Where and how a run is carried out. These never change what it learns on a given device.
-OPERATIONAL = ("num_seeds", "device", "cores", "checkpoint_seconds", "plot", "output_dir")
-
-
-def to_dict(settings: Settings | EnvSettings) -> dict[str, Any]:
+def to_dict(settings: Settings | EnvSettings) -> Tree:
     """A copy all the way down, with every value of the type that it was given in."""
     return msgspec.to_builtins(settings, builtin_types=(bytes,))
-
-
-def defining_values(settings: Settings) -> dict[str, Any]:
-    """The settings that say what experiment this is, under their dotted keys."""
-    return {key: value for key, value in flat_items(to_dict(settings)) if key not in OPERATIONAL}
-
-
-def flat_items(tree: Mapping[Any, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
-    """Every leaf under its dotted key. Other keys go in brackets, so that 0 and "0" stay apart."""
-    for key, value in tree.items():
-        if isinstance(key, str) and "." not in key and "[" not in key:
-            name = f"{parent}.{key}" if parent else key
-        else:
-            name = f"{parent}[{key!r}]"
-        # Inside kwargs, an empty mapping is an argument like any other.
-        if isinstance(value, dict) and (value or ".kwargs" not in parent):
-            yield from flat_items(value, name)
-        else:
-            yield name, value
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
@@ -232,11 +274,11 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise UsageError(
             f"A setting cannot be saved ({error}). Use text, numbers, lists and mappings."
         ) from None
-    for name in ("net", "baseline", "loss", "weights"):
+    for name in PLUGINS:
         tree[name] = _gather_kwargs(tree.get(name) or {}, name)
     if isinstance(net := tree["net"], dict) and net.get("name") == "auto":
         tree["net"] = net = {key: value for key, value in net.items() if value is not None}
-        net["name"] = "medium" if net.keys() & {"hidden", "activation"} else "auto"
+        net["name"] = "medium" if "hidden" in net else "auto"
     if isinstance(env := tree.get("env"), dict) and isinstance(env.get("wrappers"), list):
         wrappers = [{"_target_": w} if isinstance(w, str) else w for w in env["wrappers"]]
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}
@@ -249,7 +291,30 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     try:
         return msgspec.convert(tree, Settings, strict=False)
     except msgspec.ValidationError as error:
-        raise UsageError(explain(Settings, str(error), tree)) from None
+        raise UsageError(_explain(str(error), tree)) from None
+
+
+def with_budget_and_batch(tree: Tree, typed: Collection[str]) -> Tree:
+    """Typed values replace a file's, and a file's replace the recipe's, whatever their unit.
+
+    A typed null only takes that unit away.
+    """
+    tree = dict(tree)
+    for section, units in (("budget", BUDGETS), ("batch", BATCH_SIZES)):
+        recipes = tree.pop(section, None) or {}
+        if not isinstance(recipes, dict):
+            raise UsageError(
+                f"{section} is a section of recipe files, not a setting. Set {' or '.join(units)} instead."
+            )
+        if others := [key for key in recipes if key not in units]:
+            raise UsageError(
+                f"{section} holds only {' or '.join(units)}. Move {others[0]} to the top level."
+            )
+        given = {unit: tree[unit] for unit in units if tree.get(unit) is not None}
+        recipes = {unit: amount for unit, amount in recipes.items() if unit not in typed}
+        chosen = {unit: given[unit] for unit in given if unit in typed} or given or recipes
+        tree |= dict.fromkeys(units) | chosen
+    return tree
 
 
 def _gather_kwargs(node: Any, section: str = "") -> Any:
@@ -264,11 +329,11 @@ def _gather_kwargs(node: Any, section: str = "") -> Any:
     return own | {"kwargs": (node.get("kwargs") or {}) | extra}
 
 
-def explain(root: type, message: str, tree: Mapping[str, Any]) -> str:
+def _explain(message: str, tree: Mapping[str, Any]) -> str:
     """Restate msgspec's complaint in terms of the key that the user typed."""
     problem, _, place = message.partition(" - at `$")
     path = re.findall(r"\.(\w+)", place.partition("[")[0])
-    kind: Any = schema.type_info(root)
+    kind: Any = schema.type_info(Settings)
     value: Any = tree
     for name in path:
         kind = next(entry.type for entry in kind.fields if entry.encode_name == name)
@@ -277,19 +342,23 @@ def explain(root: type, message: str, tree: Mapping[str, Any]) -> str:
         key = ".".join([*path, match[2]])
         if match[1].startswith("missing"):
             return f"The setting {key} is missing."
-        return unknown_setting(root, key)
+        return unknown_setting(key)
     choices = map(str, kind.values) if isinstance(kind, schema.LiteralType) else ()
     hint = suggest(str(value), choices, otherwise="")
-    return f"{'.'.join(path)}={value} is not allowed: it must be {_describe(kind)}. {hint}".strip()
+    key, expected = ".".join(path), _describe(kind)
+    if isinstance(value, list) and not expected.startswith("a list"):
+        hint = advice("", f'To try each value, pass sweep={{"{key}": {value}}}.')
+    return f"{key}={value} is not allowed: it must be {expected}. {hint}".strip()
 
 
-def unknown_setting(root: type, key: str) -> str:
+def unknown_setting(key: str) -> str:
     def keys(kind: Any, prefix: str) -> Iterator[str]:
         for entry in getattr(kind, "fields", ()):
             yield prefix + entry.encode_name
             yield from keys(entry.type, f"{prefix}{entry.encode_name}.")
 
-    hint = suggest(key, ["experiment", *keys(schema.type_info(root), "")], "See pgrun --help.")
+    listed = advice("See pgrun --help.", "docs/settings.md lists them.")
+    hint = suggest(key, ["experiment", *keys(schema.type_info(Settings), "")], listed)
     return f"There is no setting {key}. {hint}"
 
 
@@ -318,3 +387,10 @@ def _describe(kind: Any) -> str:
         case schema.StrType():
             return "text"
     return "a mapping of names to values"
+
+
+def missing_key(key: str, may_be_added: bool = False) -> UsageError:
+    if may_be_added or ".kwargs" in key:
+        fix = advice(f"as +{key}=…", f'with the key "+{key}".')
+        return UsageError(f"{key} is not in the config yet. Add it {fix}")
+    return UsageError(unknown_setting(key))

@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from msgspec.structs import replace
 
 from pgrun.config.schema import SUCCESS, EnvSettings
 from pgrun.envs.actions import ActionAdapter, Actions
@@ -15,8 +17,9 @@ from pgrun.envs.dynamics import Dynamics, DynamicsEnv
 from pgrun.envs.making import Env, layers, made_at_random, make_env, unregistered_factory
 from pgrun.envs.observations import observation_shape
 from pgrun.envs.saved_spaces import Spaces
-from pgrun.plugins.digests import fingerprint
+from pgrun.plugins.digests import CODE, Digests, code_digests, data_digests, fingerprint
 from pgrun.plugins.generators import globals_preserved
+from pgrun.system.processes import with_variables
 
 # For those of Gymnasium's own that register no limit, such as CliffWalking, which can be endless.
 GYMNASIUM_EPISODE_LIMIT = 1000
@@ -45,10 +48,12 @@ class EnvFacts:
     # Wrappers and all, and known to depend only on its seed and actions.
     is_gymnasium_only: bool = False
     is_stateless: bool = False  # known or said to be
-    modules: tuple[str, ...] = ()  # that define it and its wrappers
-    # Of its classes in the calling script or notebook, which has no digest as a module.
-    class_digests: dict[str, str] = dataclasses.field(default_factory=dict)
+    digests: Digests = dataclasses.field(default_factory=dict)  # of the user's code and data in it
     normalises_observations: bool = False  # in a wrapper that goes on learning
+
+    def completing(self, settings: EnvSettings) -> EnvSettings:
+        """With what the environment registers in place of each null."""
+        return replace(settings, max_episode_steps=self.max_episode_steps, solved_at=self.solved_at)
 
     @property
     def spaces(self) -> Spaces:
@@ -113,15 +118,7 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
             ),
             dynamics=dynamics,
             is_gymnasium_only=is_gymnasium_only,
-            modules=(
-                *map(_module, layers(env)),
-                *([core.dynamics.step.__module__] if isinstance(core, DynamicsEnv) else []),
-            ),
-            class_digests={
-                class_name(layer): fingerprint(type(layer), code_only=True)
-                for layer in layers(env)
-                if _module(layer) == "__main__"
-            },
+            digests=_code_digests(env, settings),
             is_stateless=bool(
                 dynamics or (is_known if settings.stateless is None else settings.stateless)
             ),
@@ -130,6 +127,34 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
                 for layer in layers(env)
             ),
         )
+
+
+def _code_digests(env: Env, settings: EnvSettings) -> Digests:
+    names = [*map(_module, layers(env)), *settings.imports()]
+    if isinstance(env.unwrapped, DynamicsEnv):
+        names.append(env.unwrapped.dynamics.step.__module__)
+    # The calling script or notebook has no digest as a module.
+    own = [layer for layer in layers(env) if _module(layer) == "__main__"]
+    classes = {CODE + class_name(layer): fingerprint(type(layer), code_only=True) for layer in own}
+    return code_digests(names) | classes
+
+
+class EnvCatalogue:
+    """Makes each distinct environment once, and reads the files that its arguments name."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, EnvFacts] = {}
+
+    def __call__(self, settings: EnvSettings, variables: Mapping[str, str] = {}) -> EnvFacts:
+        """The same id may make another environment under other variables."""
+        if (key := repr((settings, variables))) not in self._known:
+            with with_variables(variables):
+                data = data_digests("env.kwargs", settings.kwargs)
+                data |= data_digests("env.wrappers", [w.kwargs for w in settings.wrappers])
+                facts = inspect_env(settings)
+            facts = dataclasses.replace(facts, digests=facts.digests | data)
+            self._known[key] = self._known[repr((facts.completing(settings), variables))] = facts
+        return self._known[key]
 
 
 def facts_from_spaces(spaces: Spaces, settings: EnvSettings) -> EnvFacts:

@@ -1,5 +1,6 @@
 """One open Gymnasium environment: seeding it, and reading its masks, score and state."""
 
+import inspect
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -93,10 +94,8 @@ class Instance:
         try:
             # 31 bits, since many environments hand their seed on to libraries that take no more.
             result = self.env.reset(seed=key >> 33)
-        except TypeError as error:
-            if "keyword argument 'seed'" in str(error) or "keyword argument 'options'" in str(
-                error
-            ):
+        except TypeError:
+            if not all(map(_takes_seed, self._layers)):
                 raise UsageError(f"The environment is written for the old gym: {OLD_GYM}") from None
             raise
         if not (
@@ -183,6 +182,11 @@ class Instance:
 
     def close(self) -> None:
         self.env.close()
+
+
+def _takes_seed(layer: Env) -> bool:
+    arguments = inspect.getfullargspec(layer.reset)
+    return bool(arguments.varkw) or {"seed", "options"} <= {*arguments.args, *arguments.kwonlyargs}
 
 
 def _generators(core: Env) -> Iterator[Any]:

@@ -6,16 +6,17 @@ import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 
+from pgrun.caller import advice, environment
 from pgrun.config.schema import EnvSettings
 from pgrun.errors import UsageError, missing_extra, suggest
 from pgrun.kernels.randomness import ENV_SETUP, derived_seed
 from pgrun.plugins.digests import fingerprint, import_name
 from pgrun.plugins.generators import drew_since_seeding, seed_globals
-from pgrun.plugins.imports import built, import_module, instantiate
+from pgrun.plugins.imports import built, import_module, instantiate, refuse_hidden_module
 
 Env = gym.Env[Any, Any]
 
@@ -71,6 +72,7 @@ def unregistered_factory(env_id: str) -> Any:
     if is_registered_name(name) or not (name := name.removesuffix("()")).isidentifier():
         return None
     if not callable(factory := getattr(module, name, None)):
+        refuse_hidden_module(module_name)
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
         hint = suggest(name, classes) if classes else ""
         raise UsageError(f"{module_name} has no class, function or registered id {name}. {hint}")
@@ -85,6 +87,7 @@ def _explaining(settings: EnvSettings) -> Iterator[None]:
     except gym.error.DependencyNotInstalled as error:
         raise explain_dependency(error) from None
     except gym.error.Error as error:
+        refuse_hidden_module(settings.id)
         raise UsageError(f"{named}: {_advice(settings.id, error)}") from None
     except ModuleNotFoundError as error:
         raise UsageError(
@@ -103,9 +106,8 @@ def _explaining(settings: EnvSettings) -> Iterator[None]:
             ) from None
         if "keyword argument" not in problem and "missing" not in problem:
             raise
-        raise UsageError(
-            f"{named}: {problem}. Arguments are typed as +env.kwargs.NAME=VALUE."
-        ) from None
+        form = advice("+env.kwargs.NAME=VALUE", '{"env.kwargs.NAME": value}')
+        raise UsageError(f"{named}: {problem}. Give its arguments as {form}.") from None
 
 
 def _advice(env_id: str, error: Exception) -> str:
@@ -113,8 +115,10 @@ def _advice(env_id: str, error: Exception) -> str:
         return str(error)
     for prefix, package in _PACKAGES.items():
         if env_id.startswith(prefix):
-            return f"name the package that registers it, as env.id={package}:{env_id}"
-    return f"{error} If a package or a file of yours defines it, use env.id=module:{env_id}"
+            return f"name the package that registers it, as {environment(f'{package}:{env_id}')}"
+    return (
+        f"{error} If a package or a file of yours defines it, use {environment(f'module:{env_id}')}"
+    )
 
 
 def explain_dependency(error: Exception) -> UsageError:
@@ -137,12 +141,7 @@ Factory = Callable[..., gym.Env[Any, Any]]
 _LOCAL_ID = re.compile(r"\w+@[0-9a-f]{8}")
 
 
-class _Local(NamedTuple):
-    factory: Factory
-    code: str  # its fingerprint, without data
-
-
-_local: dict[str, _Local] = {}
+_local: dict[str, Factory] = {}
 _made: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -165,7 +164,7 @@ def id_for(factory: Any) -> str:
     if named := import_name(factory):
         return f"{named}()" if is_registered_name(named.partition(":")[2]) else named
     env_id = f"{_name_of(factory)}@{fingerprint(factory)}"
-    _local[env_id] = _Local(factory, fingerprint(factory, code_only=True))
+    _local[env_id] = factory
     return env_id
 
 
@@ -199,13 +198,12 @@ def local_factory(env_id: str) -> Factory | None:
             f"The environment {env_id} was passed to pgrun.train in another process, and cannot be "
             "imported. Define it at the top level of a module, and train with that."
         )
-    factory, code = _local[env_id]
-    if fingerprint(factory, code_only=True) != code:
-        raise UsageError(
-            f"Code that the environment {env_id} calls has been redefined since training. "
-            "Run its earlier definition again, or train anew."
-        )
-    return functools.partial(_new_instance, env_id, factory)
+    return functools.partial(_new_instance, env_id, _local[env_id])
+
+
+def present_id(env_id: str) -> str:
+    """Another, if it was passed from Python and anything that it refers to has changed since."""
+    return id_for(_local[env_id]) if env_id in _local else env_id
 
 
 def _new_instance(env_id: str, factory: Factory, /, **kwargs: Any) -> gym.Env[Any, Any]:

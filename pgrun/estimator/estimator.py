@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgrun.estimator.baselines import make_baseline
-from pgrun.estimator.baselines.base import Context, Metrics
+from pgrun.estimator.baselines.base import Baseline, Context, Metrics
 from pgrun.estimator.baselines.value import Value
 from pgrun.estimator.gradient import surrogate
 from pgrun.estimator.returns import lambda_return, reward_to_go
@@ -24,34 +24,23 @@ class Estimate(NamedTuple):
 
 
 class Estimator(Composite):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, baseline: Baseline | None = None) -> None:
         self._settings = shared = context.runs[0]
         self._gamma = np.array([run.gamma for run in context.runs])
         self._entropy_bonus = np.array([run.entropy_bonus for run in context.runs])
         self._gae_lambda = np.array([run.critic.gae_lambda for run in context.runs])
         self._bootstraps = shared.critic.bootstrap or self._gae_lambda.min() < 1
-        self.baseline = make_baseline(context)
-        self._loss_term = self._user_weights = None
-        if shared.loss.target:  # these need torch
-            from pgrun.plugins.estimator import LossTerm
-
-            self._loss_term = LossTerm(shared, context.backend.device)
-        if shared.weights.target:
-            from pgrun.plugins.estimator import UserWeights
-
-            self._user_weights = UserWeights(shared, context.backend.device)
-        parts = {"baseline": self.baseline, "loss": self._loss_term, "weights": self._user_weights}
-        self.parts = {name: part for name, part in parts.items() if part}
+        self.baseline = baseline or make_baseline(context)
+        self.parts = {"baseline": self.baseline}
 
     def estimate(self, batch: Batch) -> Estimate:
         returns, monte_carlo = self._returns(batch)
         baseline = self.baseline.predict(batch, returns)
-        if self._user_weights:
-            weights = self._user_weights(batch, returns, baseline)
-        else:
-            kind, normalize = self._settings.returns, self._settings.normalize_advantages
-            weights = step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
-        return Estimate(returns, baseline, weights, monte_carlo)
+        return Estimate(returns, baseline, self.weights(batch, returns, baseline), monte_carlo)
+
+    def weights(self, batch: Batch, returns: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+        kind, normalize = self._settings.returns, self._settings.normalize_advantages
+        return step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
 
     def _returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """G, and G at λ = 1."""
@@ -64,16 +53,8 @@ class Estimator(Composite):
         return lambda_return(*known, self._gae_lambda), lambda_return(*known, np.ones(len(gamma)))
 
     def objective(self, policy: Policy, batch: Batch, estimate: Estimate) -> Objective:
-        objective = surrogate(policy, batch, estimate.weights, self._entropy_bonus)
-        if self._loss_term:
-            return self._loss_term.added_to(objective, policy.actions, batch, estimate.returns)
-        return objective
+        return surrogate(policy, batch, estimate.weights, self._entropy_bonus)
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         """Learn from a batch, once its gradient has been taken. Returns the baseline's metrics."""
-        metrics = self.baseline.fit(batch, returns)
-        if self._loss_term:
-            self._loss_term.next_batch()
-        if self._user_weights:
-            self._user_weights.next_batch()
-        return metrics
+        return self.baseline.fit(batch, returns)

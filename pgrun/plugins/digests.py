@@ -9,18 +9,21 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import resolve_name
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from pgrun.config.schema import Settings
+from pgrun.config.schema import PLUGINS, Settings
 from pgrun.errors import UsageError
+from pgrun.plugins.imports import text_from_env
+from pgrun.text import typed_path
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-# Lists the variables that hydra.job.env_set gave this job.
-JOB_VARIABLES = "PGRUN_JOB_VARIABLES"
+# Digests go by the names of their columns in a report. A variable's is VARIABLE and its name.
+CODE, DATA, VARIABLE = "code.", "data.", "code.$"
+Digests = dict[str, str]
 
 
 class _Source(NamedTuple):
@@ -33,13 +36,54 @@ class _Source(NamedTuple):
 _sources: dict[str, _Source] = {}
 
 
-def source_digests(settings: Settings, env_modules: tuple[str, ...]) -> dict[str, str]:
-    """Of the named modules, and the user's others that they import. Call once they are loaded."""
-    digests = module_digests([*env_modules, *map(_module_name, settings.imports())])
-    for name in os.environ.get(JOB_VARIABLES, "").split():
-        if not re.search("^CUDA_|_THREADS$", name):  # which say only where a job runs
-            digests[f"${name}"] = _variable_digest(name)
-    return dict(sorted(digests.items()))
+def code_digests(names: Iterable[str]) -> Digests:
+    """Of the modules that hold these, and the user's others that they import. Load them first."""
+    digests = module_digests(list(map(_module_name, names)))
+    return {CODE + name: digests[name] for name in sorted(digests)}
+
+
+def data_digests(key: str, value: Any) -> Digests:
+    """Of each argument under `key` that names a file, or comes from the process's environment."""
+    from_env = text_from_env(value)
+    if isinstance(text := from_env or value, str) and os.path.isfile(path := typed_path(text)):
+        with open(path, "rb") as file:
+            return {DATA + key: hashlib.file_digest(file, "sha256").hexdigest()[:8]}
+    if from_env is not None:
+        return {DATA + key: _secret_digest(from_env)}
+    if not isinstance(value, dict | list):
+        return {}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for name, part in parts for k, v in data_digests(f"{key}.{name}", part).items()}
+
+
+def learner_digests(settings: Settings, of_task: Digests) -> Digests:
+    """Of the user's network, baseline, weights and loss, bar code that the environment shares."""
+    digests = code_digests(name for plugin in settings.plugins for name in plugin.imports())
+    for name, plugin in zip(PLUGINS, settings.plugins, strict=True):
+        digests |= data_digests(f"{name}.kwargs", plugin.kwargs)
+    return {key: digest for key, digest in digests.items() if key not in of_task}
+
+
+def variable_digests(variables: Mapping[str, str]) -> Digests:
+    """Of a job's hydra.job.env_set, bar the variables that say only where it runs."""
+    names = [name for name in sorted(variables) if not re.search("^CUDA_|_THREADS$", name)]
+    return {VARIABLE + name: _secret_digest(variables[name]) for name in names}
+
+
+def check_variables(digests: Digests, folder: Path) -> None:
+    """Refuse to play a run's environment without the variables that it was given."""
+    for key, digest in digests.items():
+        name = key.removeprefix(VARIABLE)
+        if name != key and _secret_digest(os.environ.get(name)) != digest:
+            raise UsageError(
+                f"{folder} was given hydra.job.env_set.{name}, whose value is not saved. "
+                f"Set {name} to that value in the shell, and name only the runs that share it."
+            )
+
+
+def _secret_digest(text: str | None) -> str:
+    """Too short to give the text away."""
+    return hashlib.sha256(repr(text).encode()).hexdigest()[:4]
 
 
 def module_digests(names: list[str]) -> dict[str, str]:
@@ -52,21 +96,6 @@ def module_digests(names: list[str]) -> dict[str, str]:
             digests[name] = _sources[name].digest
             unvisited += _sources[name].imports
     return digests
-
-
-def _variable_digest(name: str) -> str:
-    """Too short to give a secret away."""
-    return hashlib.sha256(repr(os.environ.get(name)).encode()).hexdigest()[:4]
-
-
-def check_variables(sources: dict[str, str], folder: Path) -> None:
-    """Refuse to play a run's environment without the variables that it was trained with."""
-    for key, digest in sources.items():
-        if key.startswith("$") and _variable_digest(key[1:]) != digest:
-            raise UsageError(
-                f"{folder} was trained with hydra.job.env_set.{key[1:]}, whose value is not saved. "
-                f"Set {key[1:]} to that value in the shell."
-            )
 
 
 def _module_name(target: str) -> str:
@@ -137,7 +166,9 @@ def fingerprint(root: Any, code_only: bool = False) -> str:
     places: dict[int, int] = {}
     for place, value in enumerate(unvisited):  # which grows, and keeps each object alive
         parts: list[Any] = []
-        if type(value) in _ATOMS:
+        if type(value) is bytes:  # such as an array's, whose repr would be four times its size
+            label = hashlib.sha256(value).hexdigest()
+        elif type(value) in _ATOMS:
             label = repr(value)
         # Python shares equal tuples as it pleases.
         elif type(value) is not tuple and places.setdefault(id(value), place) != place:
@@ -180,7 +211,9 @@ def _opened(value: Any) -> tuple[str, list[Any]]:
     if type(value) in (set, frozenset):
         return "set", sorted(value, key=repr)
     if type(value) in (dict, MappingProxyType):
-        return "dict", [*value, *value.values()]
+        # Playing seeds the generator of a space, which a class may hold.
+        entries = {key: item for key, item in value.items() if key != "_np_random"}
+        return "dict", [*entries, *entries.values()]
     return _state_of(value)
 
 

@@ -1,7 +1,7 @@
 """A user's own baseline, weights and loss term, for one run. docs/extending.md gives their interfaces."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,16 +9,55 @@ from torch import Tensor
 
 from pgrun.config.schema import Settings
 from pgrun.envs.actions import Actions
+from pgrun.errors import UsageError
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
-from pgrun.estimator.steps import ScoredSteps, Steps, per_step, steps_of
+from pgrun.estimator.estimator import Estimate, Estimator
+from pgrun.estimator.steps import ScoredSteps, Steps
 from pgrun.kernels.each import Layout
 from pgrun.plugins.objects import UserObject
+from pgrun.policy.policy import Policy
 from pgrun.policy.torch_distribution import Distribution
 from pgrun.rollout.batch import Batch
 from pgrun.updates.objective import Objective
 
 
-class UserBaseline(Baseline):
+class UsersEstimator(Estimator):
+    def __init__(self, context: Context) -> None:
+        (run,), self._device = context.runs, context.backend.device
+        super().__init__(context, _UsersBaseline(context) if run.baseline.target else None)
+        self._own = {
+            name: UserObject(plugin, run.seed, self._device)
+            for name, plugin in (("loss", run.loss), ("weights", run.weights))
+            if plugin.target
+        }
+        self.parts = {**self.parts, **self._own}
+
+    def weights(self, batch: Batch, returns: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+        if "weights" not in self._own:
+            return super().weights(batch, returns, baseline)
+        steps = _steps_of(batch, returns, self._settings, self._device)
+        weights = self._own["weights"].call(
+            "__call__", steps, torch.tensor(baseline, device=self._device)
+        )
+        return _per_step(weights, returns, str(self._settings.weights.target))
+
+    def objective(self, policy: Policy, batch: Batch, estimate: Estimate) -> Objective:
+        objective = super().objective(policy, batch, estimate)
+        if "loss" not in self._own:
+            return objective
+        steps = _steps_of(batch, estimate.returns, self._settings, self._device)
+        return _WithLossTerm(
+            **vars(objective), term=self._own["loss"], space=policy.actions, steps=steps
+        )
+
+    def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
+        metrics = super().fit(batch, returns)
+        for own in self._own.values():
+            own.next_batch()
+        return metrics
+
+
+class _UsersBaseline(Baseline):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         (run,) = context.runs
@@ -29,12 +68,12 @@ class UserBaseline(Baseline):
         self.parts = {"user": self._user}
 
     def _steps(self, batch: Batch, returns: np.ndarray) -> Steps:
-        return steps_of(batch, returns, self.context.runs[0], self._user.device)
+        return _steps_of(batch, returns, self.context.runs[0], self._user.device)
 
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         with torch.no_grad():
             values = self._user.call("predict", self._steps(batch, returns))
-        return per_step(values, returns, f"{self._name}.predict")
+        return _per_step(values, returns, f"{self._name}.predict")
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         user, metrics = self._user, None
@@ -45,34 +84,11 @@ class UserBaseline(Baseline):
         return {str(k): np.array([torch.as_tensor(v).item()]) for k, v in (metrics or {}).items()}
 
 
-class UserWeights(UserObject):
-    def __init__(self, settings: Settings, device: str) -> None:
-        super().__init__(settings.weights, settings.seed, device)
-        self._settings = settings
-
-    def __call__(self, batch: Batch, returns: np.ndarray, baseline: np.ndarray) -> np.ndarray:
-        steps = steps_of(batch, returns, self._settings, self.device)
-        weights = self.call("__call__", steps, torch.tensor(baseline, device=self.device))
-        return per_step(weights, returns, str(self._settings.weights.target))
-
-
-class LossTerm(UserObject):
-    def __init__(self, settings: Settings, device: str) -> None:
-        super().__init__(settings.loss, settings.seed, device)
-        self._settings = settings
-
-    def added_to(
-        self, objective: Objective, space: Actions, batch: Batch, returns: np.ndarray
-    ) -> Objective:
-        steps = steps_of(batch, returns, self._settings, self.device)
-        return _WithLossTerm(**vars(objective), term=self, space=space, steps=steps)
-
-
 @dataclasses.dataclass(kw_only=True)
 class _WithLossTerm(Objective):
     """Autograd takes the term as far as the network's outputs, where it joins the other slopes."""
 
-    term: LossTerm
+    term: UserObject
     space: Actions
     steps: Steps
 
@@ -119,3 +135,27 @@ class _WithLossTerm(Objective):
         rows = torch.as_tensor(steps, device=self.term.device)
         chosen = {k: v[rows] if isinstance(v, Tensor) else v for k, v in vars(self.steps).items()}
         return dataclasses.replace(super().select(steps, layout), steps=Steps(**chosen))  # type: ignore[arg-type]
+
+
+def _steps_of(batch: Batch, returns: np.ndarray, settings: Settings, device: str) -> Steps:
+    """Copies, so that users' code cannot change the batch."""
+    episode = np.arange(len(batch.lengths)).repeat(batch.lengths)
+    arrays = {
+        "observations": np.asarray(batch.observations), "features": batch.features,
+        "t": batch.t.astype(np.int64), "episode": episode,
+        "actions": batch.actions, "rewards": batch.rewards, "returns": returns,
+        "group": episode // (settings.group_size or len(batch.lengths)),
+    }  # fmt: skip
+    tensors = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+    return Steps(**tensors, num_episodes=len(batch.lengths), gamma=settings.gamma)
+
+
+def _per_step(values: Any, like: np.ndarray, source: str) -> np.ndarray:
+    """What a user's code returned, as float32 [steps]."""
+    tensor = torch.as_tensor(values)
+    if tensor.shape != like.shape:
+        raise UsageError(
+            f"{source} must return one value for each step, shape {like.shape}, "
+            f"but it returned shape {tuple(tensor.shape)}."
+        )
+    return tensor.detach().float().cpu().numpy().copy()

@@ -5,13 +5,10 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
 from pgrun.kernels.randomness import USER_CALLS, derived_seed
-
-Item = TypeVar("Item")
 
 
 def seed_globals(key: int, is_setup: bool = False) -> None:
@@ -27,7 +24,7 @@ def seed_globals(key: int, is_setup: bool = False) -> None:
             torch.cuda.manual_seed_all(key)
 
 
-def _saved() -> Callable[[], None]:
+def saved_globals() -> Callable[[], None]:
     """A function that puts every generator back as it is now."""
     restores = [
         partial(random.setstate, random.getstate()),
@@ -43,14 +40,6 @@ def _saved() -> Callable[[], None]:
             part()
 
     return restore
-
-
-def with_own_generators(steps: Iterator[Item]) -> Iterator[Item]:
-    """Whatever draws between two of these steps makes no difference to them."""
-    for step in steps:
-        restore = _saved()
-        yield step
-        restore()
 
 
 def drew_since_seeding(key: int) -> bool:
@@ -75,7 +64,7 @@ def globals_preserved() -> Iterator[None]:
         if (torch := sys.modules.get("torch")) and not torch.cuda.is_initialized():
             # As manual_seed left it.
             stack.callback(torch.cuda.manual_seed_all, torch.initial_seed())
-        stack.callback(_saved())
+        stack.callback(saved_globals())
         yield
 
 

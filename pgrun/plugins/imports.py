@@ -1,4 +1,8 @@
-"""Import the Python code that settings name, and nothing else from the working directory."""
+"""Import the Python code that settings name, and call it with their arguments.
+
+The working directory joins the end of `sys.path` when such code is first needed, and not before. So
+a command on someone else's run, which names no code or is not trusted, never imports from there.
+"""
 
 import contextlib
 import copy
@@ -6,43 +10,80 @@ import functools
 import importlib
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from contextvars import ContextVar
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from pgrun.caller import advice
 from pgrun.errors import UsageError
 
 if TYPE_CHECKING:  # no library may be imported before the working directory is guarded
     from pgrun.config.schema import Plugin, Settings
 
-# Frames that only pass on an import.
-_MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil")
-# The caller's own script, and the modules that import by name: a plug-in, an environment's module
-# or entry point, and a `_target_` in Hydra's settings.
-_HYDRA = "hydra._internal.utils"
-_MAY_IMPORT = ("__main__", __name__, "gymnasium.envs.registration", _HYDRA)
+_restoring: ContextVar[contextlib.ExitStack] = ContextVar("restoring")
 
 
-def locate(plugin: "Plugin") -> Any:
-    return _resolve(plugin.target or "")
+@contextlib.contextmanager
+def guarded_path() -> Iterator[None]:
+    """For one call of pgrun. A notebook or `python -c` has the working directory first, as ""."""
+    with contextlib.ExitStack() as stack:
+        while "" in sys.path:
+            stack.callback(sys.path.insert, sys.path.index(""), "")
+            sys.path.remove("")
+        stack.callback(_restoring.reset, _restoring.set(stack))
+        yield
 
 
-def _resolve(target: str) -> Any:
+def open_working_directory(directory: str | None = None) -> None:
+    """Until this call of pgrun ends. Installed modules come first."""
+    if (directory := directory or os.getcwd()) not in sys.path:
+        sys.path.append(directory)
+        importlib.invalidate_caches()
+        if stack := _restoring.get(None):
+            stack.callback(sys.path.remove, directory)
+
+
+def check_trust(settings: "Settings", folder: Path, trust: bool) -> None:
+    if (names := settings.imports()) and not trust:
+        raise UsageError(
+            f"Opening {folder} would import and run {', '.join(map(ascii, names))}. "
+            f"If you trust that code, pass {advice('--trust', 'trust=True')}."
+        )
+
+
+def import_module(name: str) -> ModuleType:
+    open_working_directory()
+    return importlib.import_module(name)
+
+
+def refuse_hidden_module(target: str) -> None:
+    """For a name that was not found: the user's file may be behind an installed module."""
+    name = re.split("[.:]", target)[0]
+    found = getattr(sys.modules.get(name), "__file__", None) or "Python itself"
+    if (
+        name in sys.modules
+        and (own := Path(f"{name}.py").absolute()).is_file()
+        and own != Path(found)
+    ):
+        raise UsageError(
+            f"Your {name}.py has the same name as a module in {found}. Rename your file."
+        )
+
+
+def locate(target: str) -> Any:
+    open_working_directory()
     try:
         return pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
+        refuse_hidden_module(target)
         raise UsageError(
             f"Cannot import {target} ({error}). "
             "Name it as module.Class, with the module installed or in the working directory."
         ) from None
-
-
-def import_module(name: str) -> ModuleType:
-    """From here, an import may look in the working directory."""
-    return importlib.import_module(name)
 
 
 def instantiate(plugin: "Plugin", *arguments: Any) -> Any:
@@ -59,17 +100,34 @@ def built(value: Any) -> Any:
         return type(value)(map(built, value))
     if not isinstance(value, dict):
         return copy.deepcopy(value)
+    if (text := text_from_env(value)) is not None:
+        return text
     kwargs = {key: built(item) for key, item in value.items()}
     if not kwargs.get("_target_"):
         return kwargs
     target, arguments = str(kwargs.pop("_target_")), kwargs.pop("_args_", ())
     if kwargs.pop("_partial_", False):
-        return functools.partial(_resolve(target), *arguments, **kwargs)
+        return functools.partial(locate(target), *arguments, **kwargs)
     return _call(target, arguments, kwargs)
 
 
+def text_from_env(value: Any) -> str | None:
+    """What an argument stands for, if it is one that the process's environment gives."""
+    from pgrun.config.schema import FROM_ENV
+
+    if not (isinstance(value, dict) and value.keys() == {FROM_ENV}):
+        return None
+    try:
+        return re.sub(r"\$\{oc\.env:(\w+)\}", lambda name: os.environ[name[1]], value[FROM_ENV])
+    except KeyError as error:
+        name = error.args[0]
+        raise UsageError(
+            f"An argument reads {name}, whose value is not saved. Set {name}."
+        ) from None
+
+
 def _call(target: str, arguments: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    function = _resolve(target)
+    function = locate(target)
     try:
         return function(*arguments, **kwargs)
     except TypeError as error:
@@ -78,70 +136,3 @@ def _call(target: str, arguments: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise UsageError(
             f"{target}: {error}. Give its arguments as keys beside its _target_."
         ) from None
-
-
-class _UsersModules:
-    """Finds a module in `directory`, provided that users' settings or code asked for it.
-
-    On `sys.path`, the directory would also answer every library's optional imports.
-    """
-
-    def __init__(self, directory: str) -> None:
-        self.directory, self.is_on_path = directory, False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: Any = None
-    ) -> ModuleSpec | None:
-        if path is not None:  # a submodule, which its package finds
-            return None
-        frame = sys._getframe(1)
-        while frame.f_back and _package_of(frame) in _MACHINERY:
-            frame = frame.f_back
-        spec = PathFinder.find_spec(name, [self.directory]) if self._may_import(frame) else None
-        if spec and frame.f_globals.get("__name__") == _HYDRA and not self.is_on_path:
-            # Launchers pickle Hydra's callbacks, for processes that inherit only sys.path.
-            sys.path.append(self.directory)
-            self.is_on_path = True
-        return spec
-
-    def _may_import(self, frame: FrameType) -> bool:
-        is_unpickling = frame.f_code.co_name == "find_class"  # as in users' calls to torch.load
-        if is_unpickling or frame.f_globals.get("__name__") in _MAY_IMPORT:
-            return True
-        # Not just any file below the directory, which may hold a virtual environment.
-        package, file = _package_of(frame), Path(frame.f_globals.get("__file__") or "")
-        if package in ("", "pgrun"):
-            return False
-        home = Path(self.directory, package)
-        return file == home.with_suffix(".py") or file.is_relative_to(home)
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
-
-
-@contextlib.contextmanager
-def working_directory_importable(directory: str | None = None) -> Iterator[None]:
-    """For named code and its own imports. Installed modules come first."""
-    finder = _UsersModules(directory or os.getcwd())
-    # A notebook or `python -c` opens the working directory to every import, as "".
-    places = [index for index, entry in enumerate(sys.path) if not entry]
-    sys.path[:] = filter(None, sys.path)
-    sys.meta_path.append(finder)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
-        if finder.is_on_path:
-            del sys.path[-1 - sys.path[::-1].index(finder.directory)]
-        for index in places:
-            sys.path.insert(index, "")
-
-
-def check_trust(settings: "Settings", folder: Path, trust: bool) -> None:
-    if (names := settings.imports()) and not trust:
-        raise UsageError(
-            f"Opening {folder} would import and run {', '.join(map(ascii, names))}. "
-            "If you trust that code, pass --trust (from Python, trust=True)."
-        )

@@ -14,14 +14,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as PlainFigure
 from matplotlib.lines import Line2D
 
-from pgrun.reports.cohorts import experiment_values
+from pgrun.config.schema import UNUSED
 from pgrun.reports.history import RETURN, History, Window
 from pgrun.reports.labels import Labels
 from pgrun.reports.options import Options
 from pgrun.reports.palette import COLOURS, DASHES, Palette
-from pgrun.reports.panels import Names
-from pgrun.reports.ranking import Comparison
-from pgrun.reports.seed_group import SeedGroup
+from pgrun.reports.ranking import SCORE, Ranking, Row, values_of
+from pgrun.reports.selection import Names
 from pgrun.reports.statistics import STATISTICS
 from pgrun.store.results import write_result
 from pgrun.store.run import Run
@@ -105,34 +104,21 @@ def mark_lines(draw: Callable[..., Any], lines: Sequence[tuple[str, float]]) -> 
 
 
 def draw_run(run: Run) -> None:
-    history, settings = History(run), run.settings
-    curve, values = history.returns, experiment_values(settings)
-    if not len(curve.values):
+    history, settings, values = History(run), run.settings, run.settings.identity()
+    if not len((curve := history.returns).values):
         return  # the log is gone, so an earlier figure is all there is
     shown = slice(None, None, max(len(curve.values) // _MOST_RAW_POINTS, 1))
+    episodes, returns = curve.episodes[shown], curve.values[shown]
+    smoothed = history.centred_mean(curve, Window(), "episodes", episodes)
     with styled():
         figure = Figure((7, 4.4))
         axes = figure.subplots()
-        axes.plot(
-            curve.episodes[shown],
-            curve.values[shown],
-            ".",
-            color=COLOURS[5],
-            markersize=2.5,
-            alpha=0.5,
-            label="Each episode",
-        )
-        axes.plot(
-            curve.episodes[shown],
-            history.centred_mean(curve, Window(), "episodes", curve.episodes[shown]),
-            color=COLOURS[0],
-            linewidth=2,
-            label=f"Smoothed over {Window()}",
-        )
+        axes.plot(episodes, returns, ".", color=COLOURS[5], ms=2.5, alpha=0.5, label="Each episode")
+        axes.plot(episodes, smoothed, color=COLOURS[0], lw=2, label=f"Smoothed over {Window()}")
         mark_solved(axes, {settings.env.solved_at})
         axes.set(xlabel="Episode", ylabel="Return", xlim=(0, None))
         labels = Labels([values])
-        keys = [k for k in ("returns", "baseline", "gamma", "lr") if k not in settings.unused]
+        keys = [k for k in ("returns", "baseline", "gamma", "lr") if values[k] is not UNUSED]
         recipe = labels.pairs({key: values[key] for key in keys})
         method = _METHODS.get(settings.update, "REINFORCE")
         task = textwrap.fill(f"{method} on {labels.task(values)}, seed {settings.seed}", 72)
@@ -141,82 +127,81 @@ def draw_run(run: Run) -> None:
         write_result(run.path / "returns.png", rendered(figure, "png"))
 
 
-def ranking_figure(comparison: Comparison, look: Look) -> Figure:
-    groups = [group for group in comparison.groups if len(group.scores)][:100]
-    labels = [textwrap.fill(label, 70) for label in look.names.of_rows(groups, comparison)]
+def ranking_figure(ranking: Ranking, look: Look) -> Figure:
+    rows = [row for row in ranking.rows if len(row.scores)][:100]
+    labels = [textwrap.fill(label, 70) for label in look.names.of_rows(rows, ranking)]
     row_height = 0.1 + 0.14 * max((len(label.splitlines()) for label in labels), default=1)
-    figure = Figure((10, 1.8 + row_height * len(groups)))
-    axes, rows = figure.subplots(), np.arange(len(groups))
-    colours = [look.palettes[comparison.env_id].colour(group.all_values) for group in groups]
-    scores = [group.scores for group in groups]
-    seed_rows = rows.repeat([len(values) for values in scores])
+    figure = Figure((10, 1.8 + row_height * len(rows)))
+    axes, places = figure.subplots(), np.arange(len(rows))
+    colours = [look.palettes[ranking.env_id].colour(values_of(row)) for row in rows]
+    scores = [row.scores for row in rows]
+    seed_rows = places.repeat([len(values) for values in scores])
     (seeds,) = axes.plot(np.concatenate([[], *scores]), seed_rows, "|", color="0.6")
-    lows, highs = [g.low for g in groups], [g.high for g in groups]
-    axes.hlines(rows, lows, highs, colors=colours or None, linewidth=2, zorder=3)
-    axes.scatter([group.score for group in groups], rows, color=colours or None, zorder=4)
-    axes.set_yticks(rows, labels, fontsize=8)
-    axes.set(ylim=(len(groups) - 0.4, -0.6), xlabel=f"Return at {comparison.scored_at}")
-    heading = look.heading(comparison.title, f"Each seed scores {comparison.measure}")
+    lows, highs = [row["low"] for row in rows], [row["high"] for row in rows]
+    axes.hlines(places, lows, highs, colors=colours or None, linewidth=2, zorder=3)
+    axes.scatter([row[SCORE] for row in rows], places, color=colours or None, zorder=4)
+    axes.set_yticks(places, labels, fontsize=8)
+    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"Return at {ranking.scored_at}")
+    heading = look.heading(ranking.title(), f"Each seed scores {ranking.scoring.measure}")
     figure.suptitle(heading, x=0.01, ha="left", fontsize=11)
 
-    statistic = STATISTICS[comparison.statistic].name.capitalize()
-    statistic += ", with 95% interval" * bool(np.isfinite(lows).any())
+    statistic = STATISTICS[ranking.statistic].name.capitalize()
+    if np.isfinite(lows).any():
+        statistic += ", with 95% interval"
     legend = {"One seed": seeds, statistic: Line2D([], [], color="0.3", marker="o")}
     legend |= mark_lines(axes.axvline, look.lines_for(RETURN))
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4)
     return figure
 
 
-def heat_map(comparison: Comparison, look: Look) -> Figure | None:
+def heat_map(ranking: Ranking, look: Look) -> Figure | None:
     """Over the two varied numbers with the most values. Each cell is the best setting in it."""
-    groups = [group for group in comparison.all_groups if len(group.scores)]
+    rows = [row for row in ranking.all_rows if len(row.scores)]
     levels = {
-        key: sorted({group.values[key] for group in groups})
-        for key in comparison.varied
-        if all(type(group.values[key]) in (int, float) for group in groups)
+        key: sorted({row.values[key] for row in rows})
+        for key in ranking.columns
+        if all(type(row.values.get(key)) in (int, float) for row in rows)
     }
     keys = sorted(
         (key for key in levels if len(levels[key]) > 1), key=lambda key: -len(levels[key])
     )[:2]
-    if len(keys) < 2 or not comparison.is_ranked:
+    if len(keys) < 2 or not ranking.is_ranked:
         return None
     figure = Figure((8, 5))
     axes = figure.subplots()
     if len(levels[keys[0]]) > _MOST_CELLS_A_SIDE:
-        image = _scatter(axes, groups, keys)
+        image = _scatter(axes, rows, keys)
     else:
-        image = _cells(axes, groups, {key: levels[key] for key in keys})
-    others = [key for key in comparison.varied if key not in keys]
-    measure = f"Return at {comparison.scored_at}, {STATISTICS[comparison.statistic].name}"
-    measure += f", at the best {', '.join(others)}" * bool(others)
-    axes.set_title(look.heading(comparison.title, measure, width=70))
+        image = _cells(axes, rows, {key: levels[key] for key in keys})
+    others = [key for key in ranking.columns if key not in keys]
+    measure = f"Return at {ranking.scored_at}, {STATISTICS[ranking.statistic].name}"
+    if others:
+        measure += f", at the best {', '.join(others)}"
+    axes.set_title(look.heading(ranking.title(), measure, width=70))
     axes.set(xlabel=keys[0], ylabel=keys[1])
     figure.colorbar(image)
     return figure
 
 
-def _cells(axes: Axes, groups: Sequence[SeedGroup], levels: Mapping[str, list[float]]) -> Any:
-    (across, columns), (up, rows) = levels.items()
-    grid = np.full((len(rows), len(columns)), np.nan)
-    for group in reversed(groups):
-        grid[rows.index(group.values[up]), columns.index(group.values[across])] = group.score
+def _cells(axes: Axes, rows: Sequence[Row], levels: Mapping[str, list[float]]) -> Any:
+    (across, xs), (up, ys) = levels.items()
+    grid = np.full((len(ys), len(xs)), np.nan)
+    for row in reversed(rows):
+        grid[ys.index(row.values[up]), xs.index(row.values[across])] = row[SCORE]
     image = axes.imshow(grid, origin="lower", aspect="auto")
-    for (row, column), score in np.ndenumerate(grid):
-        colour = (
-            "white"
-            if score < np.nanmin(grid) + 0.55 * (np.nanmax(grid) - np.nanmin(grid))
-            else "black"
-        )
-        axes.text(column, row, number(score), ha="center", va="center", color=colour, fontsize=8)
-    axes.set_xticks(range(len(columns)), map(spelled, columns), rotation=45 * (len(columns) > 8))
-    axes.set_yticks(range(len(rows)), map(spelled, rows))
+    dark_below = np.nanmin(grid) + 0.55 * (np.nanmax(grid) - np.nanmin(grid))
+    for (y, x), score in np.ndenumerate(grid):
+        colour = "white" if score < dark_below else "black"
+        axes.text(x, y, number(score), ha="center", va="center", color=colour, fontsize=8)
+    axes.set_xticks(range(len(xs)), map(spelled, xs), rotation=45 if len(xs) > 8 else 0)
+    axes.set_yticks(range(len(ys)), map(spelled, ys))
     axes.grid(False)
     return image
 
 
-def _scatter(axes: Axes, groups: Sequence[SeedGroup], keys: Sequence[str]) -> Any:
+def _scatter(axes: Axes, rows: Sequence[Row], keys: Sequence[str]) -> Any:
     """For a tuner's trials, which lie on no grid."""
-    across, up = ([group.values[key] for group in reversed(groups)] for key in keys)
+    across, up = ([row.values[key] for row in reversed(rows)] for key in keys)
     for values, set_scale in ((across, axes.set_xscale), (up, axes.set_yscale)):
         if min(values) > 0 and max(values) > 20 * min(values):
             set_scale("log")
@@ -224,4 +209,4 @@ def _scatter(axes: Axes, groups: Sequence[SeedGroup], keys: Sequence[str]) -> An
         if axis.get_scale() == "log":  # its usual labels are maths text, which is switched off
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
-    return axes.scatter(across, up, c=[group.score for group in reversed(groups)], s=60)
+    return axes.scatter(across, up, c=[row[SCORE] for row in reversed(rows)], s=60)

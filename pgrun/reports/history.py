@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import BUDGETS, RECENT_EPISODES, SUCCESS
+from pgrun.config.schema import RECENT_EPISODES, SUCCESS, Budget
 from pgrun.errors import UsageError
 from pgrun.store.run import EPISODES, UPDATES, Run
 from pgrun.store.tables import INFO, Table, read_table
@@ -20,6 +20,12 @@ class Window(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.size:,} {self.unit}" if self.size > 1 else self.unit.removesuffix("s")
+
+    @property
+    def as_measure(self) -> str:
+        if self.unit == "updates":
+            return f"the mean return of the last {self}"
+        return f"the mean of the last {self.size:,} returns" if self.size > 1 else "the last return"
 
 
 def _running_sum(values: np.ndarray) -> np.ndarray:
@@ -62,9 +68,6 @@ def centred_means(times: np.ndarray, values: np.ndarray, size: int, at: np.ndarr
 RETURN, SUCCESS_RATE = "episode/return", INFO + SUCCESS
 EPISODE_METRICS = {RETURN: "episode_return", "episode/length": "episode_length"}
 
-# Amounts of episodes, steps or updates. Of several, whichever comes first ends a run.
-Budget = dict[str, int]
-
 
 @dataclasses.dataclass(frozen=True)
 class Curve:
@@ -87,15 +90,13 @@ class History:
     def __init__(self, run: Run) -> None:
         self.run, self.summary = run, run.read_summary()
         self.has_failed = self.summary.status == "failed"
-        self.budget: Budget = {
-            unit: amount for unit in BUDGETS if (amount := getattr(run.settings, unit))
-        }
+        self.after_failure = math.nan  # the return that it counts as from then on
         self.problem: str | None = None
         try:
             self._episodes = self._read(EPISODES)
         except UsageError as error:
             self._episodes, self.problem = {}, str(error)
-        self.returns = self.curve(RETURN)
+        self.returns = self._curve(RETURN)
 
     def _read(self, name: str) -> Table:
         path, summary = self.run.path / name, self.summary
@@ -126,6 +127,9 @@ class History:
         return [name for name in self._updates if "/" in name]
 
     def curve(self, metric: str) -> Curve:
+        return self.returns if metric == RETURN else self._curve(metric)
+
+    def _curve(self, metric: str) -> Curve:
         is_per_episode = metric in EPISODE_METRICS or metric.startswith(INFO)
         table = self._episodes if is_per_episode else self._updates
         values = table.get(EPISODE_METRICS.get(metric, metric))
@@ -171,6 +175,13 @@ class History:
         means = centred_means(times, curve.values, window.size, times[nearest])
         return np.interp(points, positions[nearest], means)
 
+    def agrees_with(self, other: "History") -> bool:
+        """As far as both go. A spreadsheet may have rounded one of them."""
+        count = min(len(self.returns.values), len(other.returns.values))
+        return np.allclose(
+            self.returns.values[:count], other.returns.values[:count], rtol=1e-4, atol=0
+        )
+
     def reach(self, unit: str) -> float:
         if not len(self.returns.values):
             return 0.0
@@ -204,10 +215,10 @@ class History:
     @property
     def is_unfinished(self) -> bool:
         if self.summary.status == "pending":
-            return not self.covers(self.budget)
+            return not self.covers(self.run.settings.budget)
         # A finished run falls short if it was then given a larger budget.
         return self.summary.status not in ("finished", "failed") or not (
-            self.problem or self.covers(self.budget)
+            self.problem or self.covers(self.run.settings.budget)
         )
 
     def spent_at(self, budget: Budget, unit: str) -> float:
@@ -228,8 +239,9 @@ class History:
         solved = curve.steps[eligible & (curve.smoothed >= mark)]
         return float(solved[0]) if len(solved) else math.inf
 
-    def area(self, unit: str, end: float, after_the_log: float) -> float:
+    def area(self, unit: str, end: float) -> float:
         """The area under the raw return curve up to `end`, divided by `end`."""
         edges = np.concatenate([[0], self.positions(self.returns, unit)]).clip(max=end)
         inside = float(np.diff(edges) @ self.returns.values)
-        return (inside + (end - edges[-1]) * after_the_log) / end
+        after = self.after_failure if self.has_failed else self.returns.smoothed[-1]
+        return (inside + (end - edges[-1]) * after) / end

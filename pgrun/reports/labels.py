@@ -1,5 +1,6 @@
 """Short names for settings and tasks, which still tell them apart."""
 
+import math
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -7,9 +8,10 @@ from typing import Any
 
 import gymnasium as gym
 
-from pgrun.config.schema import flat_items
+from pgrun.config.schema import UNUSED
+from pgrun.config.trees import Values, flat_items
 from pgrun.envs.catalogue import GYMNASIUM_EPISODE_LIMIT
-from pgrun.reports.cohorts import Values, in_any_order, varied_keys
+from pgrun.plugins.digests import DATA
 from pgrun.text import spelled
 
 LIMIT = "env.max_episode_steps"
@@ -17,21 +19,48 @@ _LONGEST = 32
 _LONGEST_KEPT_WHOLE = 20
 
 
-class Labels:
-    """For the settings of one environment's experiments."""
+def distinct_values(key: str, configurations: Sequence[Values]) -> list[Any]:
+    """In order, among the configurations on which it has an effect."""
+    present = {
+        repr(value): value for own in configurations if (value := own.get(key)) is not UNUSED
+    }
+    return sorted(present.values(), key=in_any_order)
 
-    def __init__(self, experiments: Sequence[Values]) -> None:
-        self._experiments = experiments
+
+def varied_keys(configurations: Sequence[Values]) -> list[str]:
+    """But for those that only follow from another, as a network's layers do from its name."""
+
+    def kinds(*keys: str) -> int:
+        return len({repr([values.get(key) for key in keys]) for values in configurations})
+
+    def is_implied(key: str) -> bool:
+        named_by = "net" if key in ("net.hidden", "net.activation") else key.removeprefix(DATA)
+        return named_by != key and kinds(named_by, key) == kinds(named_by)
+
+    keys = dict.fromkeys(key for values in configurations for key in values)
+    return [k for k in keys if len(distinct_values(k, configurations)) > 1 and not is_implied(k)]
+
+
+def in_any_order(value: Any) -> tuple[bool, Any]:
+    """A sort key for a setting whose values may be of mixed types: numbers first, by size."""
+    is_number = type(value) in (int, float) and not math.isnan(value)
+    return (False, value) if is_number else (True, repr(value))
+
+
+class Labels:
+    """For the settings of one environment's configurations, among which the keys `varied` differ."""
+
+    def __init__(self, configurations: Sequence[Values], varied: Sequence[str] = ()) -> None:
+        self._configurations, self.varied = configurations, varied
         self._values: dict[str, dict[str, str]] = {}
-        keys = list(dict.fromkeys(key for values in experiments for key in values))
+        keys = list(dict.fromkeys(key for values in configurations for key in values))
         names = [re.sub(r"^env\.(kwargs\.|(?=wrappers$))", "", key) for key in keys]
         names = [n if names.count(n) == 1 else key for key, n in zip(keys, names, strict=True)]
         self.keys = dict(zip(keys, clipped(names), strict=True))
 
     def value(self, key: str, value: Any) -> str:
         if key not in self._values:
-            present = {repr(values.get(key)): values.get(key) for values in self._experiments}
-            ordered = sorted(present.values(), key=in_any_order)
+            ordered = distinct_values(key, self._configurations)
             self._values[key] = dict(zip(map(repr, ordered), short_values(ordered), strict=True))
         return self._values[key].get(repr(value)) or spelled(value)
 
@@ -124,7 +153,7 @@ def clipped(texts: Sequence[str]) -> list[str]:
 
     def where_they_part(text: str) -> str:
         rest = text[max(shared - 6, 0) :]
-        return f"…{rest[: _LONGEST - 2]}" + "…" * (len(rest) > _LONGEST - 2)
+        return f"…{rest[: _LONGEST - 2]}…" if len(rest) > _LONGEST - 2 else f"…{rest}"
 
     def numbered(text: str) -> str:
         return f"{text[: _LONGEST - 6]}… #{long.index(text) + 1}"

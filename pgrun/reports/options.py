@@ -4,10 +4,10 @@ import dataclasses
 import math
 import numbers
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from pgrun.caller import option
 from pgrun.config.schema import BUDGETS
 from pgrun.errors import UsageError, suggest
 from pgrun.reports.history import RETURN
@@ -51,7 +51,7 @@ def checked_options(given: Mapping[str, Any]) -> Options:
         except (TypeError, ValueError):
             given_once = isinstance(value, list) and len(value) == 1
             wrong, expected = value[0] if given_once else value, _EXAMPLES.get(name, "text")
-            raise UsageError(f"{_flag(name)} takes {expected}, not {wrong!r}.") from None
+            raise UsageError(f"{option(name)} takes {expected}, not {wrong!r}.") from None
     return Options(**values)
 
 
@@ -72,13 +72,6 @@ def command_line(directories: Sequence[str], options: Options) -> str:
             for arguments in uses.get(name, [[str(value)]]):
                 words += [_flag(name), *arguments]
     return for_shell(*words)
-
-
-def with_keywords(message: str) -> str:
-    """With the options named as Python takes them: best_over for --best-over."""
-    for name in _CHECKS:
-        message = re.sub(rf"(?<!\S){_flag(name)}\b", name, message)
-    return message
 
 
 def _flag(name: str) -> str:

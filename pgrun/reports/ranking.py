@@ -1,174 +1,227 @@
-"""Rank the experiments that share a task and a budget, and list the others apart."""
+"""Group runs into configurations, and rank those that share a task. For training and `eval` alike."""
 
+import dataclasses
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import BUDGETS
+from pgrun.caller import option
+from pgrun.config.schema import BUDGETS, UNUSED, Budget, Settings
+from pgrun.config.trees import Values
 from pgrun.errors import UsageError, suggest
 from pgrun.reports import statistics
-from pgrun.reports.budgets import main_unit, spelled_budget
-from pgrun.reports.cohorts import (
-    TASK_KEYS,
-    Cohort,
-    Experiment,
-    in_any_order,
-    split_into_cohorts,
-    varied_keys,
-)
 from pgrun.reports.history import History, Window
-from pgrun.reports.labels import Labels
-from pgrun.reports.options import Options
-from pgrun.reports.seed_group import Scoring, SeedGroup
-from pgrun.reports.statistics import FEWEST_FOR_INTERVAL, STATISTICS
-from pgrun.store.tables import INFO
-from pgrun.text import shown_path
+from pgrun.reports.labels import Labels, distinct_values, in_any_order, varied_keys
+from pgrun.reports.statistics import FEWEST_FOR_INTERVAL, STATISTICS, Statistic
+from pgrun.store.run import Run
+from pgrun.text import grouped, spelled_budget
 
+SCORE, AREA, TO_SOLVE = "score", "area", "steps_to_solve"
+_UNRECORDED = "code.unrecorded_version"
 _PLENTY_OF_SEEDS = 10
 
 
-class Comparison:
-    """One table. `groups` is in order of rank, if `is_ranked`.
+@dataclasses.dataclass(eq=False)
+class Row:
+    """One configuration, with all its seeds."""
 
-    `differing` names the settings that vary anywhere among this environment's runs.
+    values: Values
+    task: Values  # those of the values across which returns cannot be compared
+    seeds: list[History]
+    budget: Budget  # at which it is scored
+    notes: list[str] = dataclasses.field(default_factory=list)
+    repeats: int = 0  # runs that were left out, since another has their seed
+    # Each seed that counts: its SCORE and other measures. They are empty if every one has failed.
+    measured: dict[History, dict[str, float]] = dataclasses.field(default_factory=dict)
+    summary: dict[str, float] = dataclasses.field(default_factory=dict)  # over those seeds
+
+    def __getitem__(self, measure: str) -> float:
+        return self.summary.get(measure, math.nan)
+
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array([own[SCORE] for own in self.measured.values() if own])
+
+    @property
+    def failed(self) -> int:
+        return sum(seed.has_failed for seed in self.seeds)
+
+    @property
+    def unfinished(self) -> int:
+        return sum(seed.is_unfinished for seed in self.seeds)
+
+    def sum_up(self, statistic: Statistic) -> None:
+        for name in dict.fromkeys(name for own in self.measured.values() for name in own):
+            values = np.array([own.get(name, math.nan) for own in self.measured.values()])
+            if name == TO_SOLVE:
+                self.summary["solved"] = float(np.isfinite(values).mean())
+                # Over all seeds, solved or not, so that a setting cannot look fast by failing often.
+                self.summary[name] = float(np.quantile(values, 0.5, method="lower"))
+            elif len(known := values[np.isfinite(values)]):
+                self.summary[name] = float(statistic(known))
+        if len(self.scores):
+            self.summary["low"], self.summary["high"] = statistics.interval(
+                self.scores, statistic
+            ).tolist()
+
+    def best_seed(self) -> Run | None:
+        """The highest score, from a run with a policy to open if there is one."""
+        sound = [seed for seed, own in self.measured.items() if own and not seed.has_failed]
+        sound.sort(key=lambda seed: -self.measured[seed][SCORE])
+        return max((seed.run for seed in sound), key=lambda run: run.has_checkpoint, default=None)
+
+
+def choices_of(run: Run) -> Values:
+    """The swept groups that no setting names, such as `experiment`."""
+    fields = Settings.__struct_fields__
+    return {key: v for key, v in run.record.swept.items() if key.partition(".")[0] not in fields}
+
+
+def rows_of(histories: Sequence[History]) -> list[Row]:
+    """Of one environment's runs."""
+    records = [history.run.record for history in histories]
+    versions = {item for record in records for item in (record.task | record.learner).items()}
+    digests = {key for key, _ in versions}
+    # A run from before a digest was recorded still belongs with the only version there is.
+    edited = sorted(own[0][0] for own in grouped(versions, lambda item: item[0]) if len(own) > 1)
+    rows: dict[str, Row] = {}
+    by_seed: dict[tuple[Row, int], History] = {}
+    for history in histories:
+        run, identity = history.run, history.run.identity()
+        values = {key: value for key, value in identity.items() if key not in digests}
+        values |= {key: identity.get(key, UNUSED) for key in edited}
+        # One seed with two curves means a change that nothing records, as in an installed package.
+        for version in itertools.count(2):
+            if (name := repr(sorted(values.items()))) not in rows:  # arguments come in any order
+                of_task = (*run.settings.task(), *run.record.task, _UNRECORDED)
+                task = {key: values[key] for key in sorted(of_task) if key in values}
+                rows[name] = Row(values, task, [], run.settings.budget)
+            row = rows[name]
+            if not (other := by_seed.get((row, run.settings.seed))) or other.agrees_with(history):
+                break
+            values = values | {_UNRECORDED: version}
+        row.repeats += bool(other)
+        by_seed[row, run.settings.seed] = max(history, other or history, key=_completeness)
+    for (row, _), history in sorted(by_seed.items(), key=lambda item: item[0][1]):
+        row.seeds.append(history)
+    return list(rows.values())
+
+
+def _completeness(history: History) -> tuple[float, bool]:
+    return history.reach("steps"), history.summary.status == "finished"
+
+
+def seeds_of(rows: Sequence[Row]) -> list[History]:
+    return [seed for row in rows for seed in row.seeds]
+
+
+class Scoring(NamedTuple):
+    """How a table's seeds were scored."""
+
+    measure: str  # in words
+    metrics: Sequence[str] = ()  # the further measures that the table shows
+    axis: str = "steps"  # of its curves
+    window: Window | None = None
+    at_budget: bool = True  # rather than wherever each run had got to
+
+
+class Ranking:
+    """One table. `rows` is in order of rank, if `is_ranked`.
+
+    `everyone` holds all the rows of its environment, and `fixed` the keys that the user filtered by.
     """
 
     def __init__(
         self,
-        cohorts: Sequence[Cohort],
-        differing: Sequence[str],
+        rows: Sequence[Row],
+        everyone: Sequence[Row],
         labels: Labels,
-        options: Options,
+        scoring: Scoring,
         is_ranked: bool,
+        statistic: str,
+        fixed: Sequence[str] = (),
     ) -> None:
-        experiments = [experiment for cohort in cohorts for experiment in cohort.experiments]
-        first = experiments[0].values
-        self.env_id, self.is_ranked = first["env.id"], is_ranked
-        self.labels, self.statistic = labels, options.statistic
-        self._chosen = [key for key, _ in options.where]
-        self.varied = varied_keys([experiment.values for experiment in experiments])
+        first = rows[0]
+        self.env_id, self.is_ranked, self.labels = first.values["env.id"], is_ranked, labels
+        self.scoring, self.statistic, self._fixed = scoring, statistic, fixed
+        of_task = {key for row in everyone for key in row.task}
+        differing = labels.varied
+        self.varied = varied_keys([row.values for row in rows])
         if not (is_ranked or self.varied):  # a single row, described by what sets it apart
-            self.varied = [key for key in differing if first.get(key) is not None]
-        # The critic's settings tell rows apart only if the rows that have a critic differ in them.
-        self.all_varied = self.varied
-        self.varied = [key for key in self.varied if not _follows_baseline(key, experiments)]
+            self.varied = [key for key in differing if first.values.get(key) not in (None, UNUSED)]
+        self.columns = _columns(rows, everyone, self.varied, is_ranked)
         self.shared = {
-            key: value
-            for key, value in first.items()
-            if all(repr(one.values.get(key)) == repr(value) for one in experiments)
+            key: values[0]
+            for key in first.values
+            if len(values := distinct_values(key, [row.values for row in rows])) == 1
         }
         # What all rows share, and other tables of the environment do not.
         self.context = {
-            key: first.get(key)
+            key: first.values.get(key)
             for key in differing
-            if key not in self.varied and (key.startswith(TASK_KEYS) or key in BUDGETS)
+            if key not in self.varied and (key in of_task or key in BUDGETS)
         }
-        self.notes = list(dict.fromkeys(note for cohort in cohorts for note in cohort.notes))
-        if repeats := sum(experiment.repeats for experiment in experiments):
-            self.notes.append(
+        # None where each row has a budget of its own.
+        self.budget = first.budget if all(row.budget == first.budget for row in rows) else None
+
+        for row in rows:
+            row.sum_up(STATISTICS[statistic])
+        self.rows = sorted(
+            rows, key=lambda row: [in_any_order(row.values.get(k)) for k in self.varied]
+        )
+        if is_ranked:
+            self.rows.sort(
+                key=lambda r: (math.isnan(r[SCORE]), *np.nan_to_num([-r[SCORE], -r[AREA]]))
+            )
+            best = self.rows[0].scores
+            for row in self.rows[1:]:
+                if min(len(best), len(row.scores)) >= FEWEST_FOR_INTERVAL:
+                    row.summary["best_beats"] = statistics.chance_of_beating(best, row.scores)
+        self.all_rows = self.rows  # before `keep_best`
+        self.notes = self._notes([key for key in differing if key in of_task], differing)
+
+    def _notes(self, tasks: Sequence[str], differing: Sequence[str]) -> list[str]:
+        notes = list(dict.fromkeys(note for row in self.rows for note in row.notes))
+        if repeats := sum(row.repeats for row in self.rows):
+            notes.append(
                 f"Runs that repeat another's settings and seed are counted once: {repeats} left out."
             )
-        units = {main_unit(cohort.histories, cohort.budget) for cohort in cohorts}
-        self.axis = units.pop() if len(units) == 1 else "steps"
-        self.window = Window()
-        if options.window:
-            self.window = Window(
-                options.window, "updates" if self.axis == "updates" else "episodes"
-            )
-        self.groups = [group for cohort in cohorts for group in self._scored(cohort)]
-        self.groups.sort(key=lambda group: list(map(in_any_order, group.values.values())))
-        self.all_groups = self.groups
-        self.info_metrics = list(
-            dict.fromkeys(
-                m for cohort in cohorts for h in cohort.histories for m in h.info_metrics()
-            )
-        )
-        # None where each row has a budget of its own.
-        self.budget = (
-            cohorts[0].budget if all(c.budget == cohorts[0].budget for c in cohorts) else None
-        )
-        self.has_episodes = any(cohort.work for cohort in cohorts)
-        if is_ranked:
-            self.groups.sort(
-                key=lambda g: (math.isnan(g.score), *np.nan_to_num([-g.score, -g.area]))
-            )
-            self._compare_with_best()
-        self._add_notes(differing)
-
-    def _scored(self, cohort: Cohort) -> list[SeedGroup]:
-        lows = (
-            h.recent_mean(h.returns, self.window, "episodes", h.returns.episodes).min()
-            for h in cohort.histories
-            if h.reach("episodes")
-        )
-        has_failures = any(history.has_failed for history in cohort.histories)
-        worst = min(lows, default=math.nan) if has_failures else math.nan
-        scoring = Scoring(cohort.budget, self.window, STATISTICS[self.statistic], worst)
-        return [SeedGroup(one, self.varied, scoring) for one in cohort.experiments]
-
-    def logs(self, metric: str) -> bool:
-        """False only for one of the user's own metrics that no run here has."""
-        return metric in self.info_metrics or not metric.startswith(INFO)
-
-    def label(self, group: SeedGroup) -> str:
-        return self.labels.pairs(group.values) or "all seeds"
-
-    def _compare_with_best(self) -> None:
-        best = self.groups[0]
-        for other in self.groups[1:]:
-            if min(len(best.scores), len(other.scores)) >= FEWEST_FOR_INTERVAL:
-                other.best_beats = statistics.chance_of_beating(best.scores, other.scores)
-
-    def keep_best(self, key: str) -> None:
-        best: dict[str, SeedGroup] = {}
-        for group in self.groups:
-            best.setdefault(repr([v for k, v in group.values.items() if k != key]), group)
-        self.groups = list(best.values())
-        self.notes.append(
-            f"Each row is at its best {key}. The same seeds chose and scored it, so scores are optimistic."
-        )
-
-    def _add_notes(self, differing: Sequence[str]) -> None:
-        if not self.is_ranked:
-            if tasks := [key for key in differing if key.startswith(TASK_KEYS)]:
-                self.notes.append(f"Runs that differ in {', '.join(tasks)} may be different tasks.")
-            if set(differing) & set(BUDGETS):
-                self.notes.append("Runs with different budgets are not ranked against each other.")
-        if any(group.failed for group in self.groups):
-            self.notes.append(
+        if tasks and not self.is_ranked:
+            notes.append(f"Runs that differ in {', '.join(tasks)} may be different tasks.")
+        if set(differing) & set(BUDGETS) and self.scoring.at_budget and not self.is_ranked:
+            notes.append("Runs with different budgets are not ranked against each other.")
+        if any(row.failed for row in self.rows):
+            notes.append(
                 "From its failure on, a failed seed counts as the worst return that any run had."
             )
-        fewest = min((len(group.scores) for group in self.groups if len(group.scores)), default=0)
-        if fewest < FEWEST_FOR_INTERVAL:
-            if self.is_ranked:
-                self.notes.append(
-                    f"Too few seeds: an interval needs {FEWEST_FOR_INTERVAL}, and differences may "
-                    f"be luck. Use num_seeds={_PLENTY_OF_SEEDS} or more."
-                )
-        elif fewest < _PLENTY_OF_SEEDS:
-            self.notes.append(
+        fewest = min((len(row.scores) for row in self.rows if len(row.scores)), default=0)
+        if fewest < FEWEST_FOR_INTERVAL and self.is_ranked:
+            notes.append(
+                f"Too few seeds: an interval needs {FEWEST_FOR_INTERVAL}, and differences may "
+                f"be luck. Use num_seeds={_PLENTY_OF_SEEDS} or more."
+            )
+        elif FEWEST_FOR_INTERVAL <= fewest < _PLENTY_OF_SEEDS:
+            notes.append(
                 f"With fewer than {_PLENTY_OF_SEEDS} seeds, intervals tend to be too narrow."
             )
+        return notes
 
-    @property
-    def title(self) -> str:
-        return self.title_without(())
+    def shown(self, row: Row) -> Values:
+        """What tells the row from the others."""
+        values = values_of(row)
+        return {key: values.get(key) for key in self.columns}
 
-    def title_without(self, keys: Collection[str]) -> str:
-        shared = {k: v for k, v in (self.shared | self.context).items() if k not in keys}
-        telling = [key for key in self.context if key not in BUDGETS] + self._chosen
+    def label(self, row: Row) -> str:
+        return self.labels.pairs(self.shown(row)) or "all seeds"
+
+    def title(self, without: Collection[str] = ()) -> str:
+        shared = {k: v for k, v in (self.shared | self.context).items() if k not in without}
+        telling = [*(key for key in self.context if key not in BUDGETS), *self._fixed]
         return self.labels.task({"env.id": self.env_id} | shared, telling)
-
-    @property
-    def measure(self) -> str:
-        """What a seed's score is."""
-        if self.window.unit == "updates":
-            return f"the mean return of the last {self.window}"
-        size = self.window.size
-        return f"the mean of the last {size:,} returns" if size > 1 else "the last return"
 
     @property
     def scored_at(self) -> str:
@@ -177,41 +230,26 @@ class Comparison:
     @property
     def heading(self) -> str:
         how = "ranked by" if self.is_ranked else "listed separately, without a ranking, by"
-        return f"{self.title}, {how} {self.measure} at {self.scored_at}"
-
-    def left_out(self) -> list[str]:
-        """A line for each run that is not scored, or not plotted. Those with a bad log come first."""
-        bad, short = [], []
-        for group in self.all_groups:
-            scored = set(group.scored)
-            for history in group.histories:
-                if history.problem:
-                    bad.append(
-                        f"Not {'plotted' if history in scored else 'scored'}: {history.problem}"
-                    )
-                elif history not in scored:
-                    reach = history.reach(group.unit)
-                    state = f"is at {reach:,.0f} {group.unit}" if reach else "has logged no episode"
-                    short.append(f"Not scored: {shown_path(history.run.path)} {state}.")
-        return bad + short
+        where = f" at {self.scored_at}" if self.scoring.at_budget else ""
+        return f"{self.title()}, {how} {self.scoring.measure}{where}"
 
     def best_run(self) -> Path | None:
         """The best seed of the top row."""
-        best = self.groups[0].best_seed() if self.is_ranked else None
-        return best.run.path if best else None
+        best = self.rows[0].best_seed() if self.is_ranked else None
+        return best.path if best else None
 
     def verdict(self) -> str | None:
-        ranked = [group for group in self.groups if len(group.scores)]
+        ranked = [row for row in self.rows if len(row.scores)]
         if len(ranked) < 2 or not self.is_ranked:
             return None
         best, second = ranked[:2]
-        is_partial = any(len(group.scored) < len(group.histories) for group in self.all_groups)
-        among = " among the scored runs" * is_partial
+        is_partial = any(len(row.measured) < len(row.seeds) for row in self.all_rows)
+        among = " among the scored runs" if is_partial else ""
         if min(len(best.scores), len(second.scores)) < FEWEST_FOR_INTERVAL:
             return f"Highest{among}: {self.label(best)}. There are too few seeds to say that it is better."
         draws = [
-            statistics.bootstrap(group.scores, STATISTICS[self.statistic], seed=n)
-            for n, group in enumerate(ranked[:2])
+            statistics.bootstrap(row.scores, STATISTICS[self.statistic], seed=seed)
+            for seed, row in enumerate((best, second))
         ]
         chance = statistics.chance_of_beating(*draws)
         reading = "a clear lead" if chance >= 0.975 else "which is not a clear lead"
@@ -221,56 +259,67 @@ class Comparison:
         )
 
 
-def _follows_baseline(key: str, experiments: Sequence[Experiment]) -> bool:
-    if not key.startswith("critic."):
-        return False
-    pairs = {(one.values["baseline"], repr(one.values[key])) for one in experiments}
-    return len(pairs) == len(dict(pairs)) > 1
+def values_of(row: Row) -> Values:
+    return row.values | choices_of(row.seeds[0].run)
 
 
-def compare(histories: Sequence[History], options: Options) -> list[Comparison]:
-    """For each environment: its rankings, then one list of the experiments that have no rival."""
-    by_env = defaultdict(list)
-    for history in histories:
-        by_env[history.run.settings.env.id].append(history)
+def _columns(
+    rows: Sequence[Row], everyone: Sequence[Row], varied: list[str], is_ranked: bool
+) -> list[str]:
+    """Where one command swept a group, its name stands for all the settings that follow from it."""
+    commands = {seed.run.record.command for seed in seeds_of(rows)}
+    groups = varied_keys(
+        [choices_of(row.seeds[0].run) for row in (rows if len(rows) > 1 else everyone)]
+    )
+    if len(commands) > 1 or not groups or not choices_of(rows[0].seeds[0].run):
+        return varied
+    values = [values_of(row) for row in everyone if row.seeds[0].run.record.command in commands]
 
-    comparisons = []
-    for runs in by_env.values():
-        cohorts = split_into_cohorts(runs, options.x, options.at)
-        experiments = [one.values for cohort in cohorts for one in cohort.experiments]
-        differing, labels = varied_keys(experiments), Labels(experiments)
-        apart = []
-        for cohort in cohorts:
-            is_most_runs = cohort is cohorts[0] and 2 * len(cohort.histories) > len(runs)
-            if len(cohort.experiments) > 1 or len(cohorts) == 1 or is_most_runs:
-                comparisons.append(Comparison([cohort], differing, labels, options, is_ranked=True))
-            else:
-                apart.append(cohort)
-        if apart:
-            comparisons.append(Comparison(apart, differing, labels, options, is_ranked=False))
-    if options.at:
-        _refuse_if_unreached(comparisons, options.at, options.x)
-    if options.best_over:
-        _keep_best([each for each in comparisons if each.is_ranked], options.best_over)
-    return comparisons
+    def follows(key: str) -> bool:
+        is_setting = key.partition(".")[0] in Settings.__struct_fields__
+        kinds = [
+            len({repr([own.get(k) for k in keys]) for own in values})
+            for keys in (groups, [*groups, key])
+        ]
+        return is_setting and kinds[0] == kinds[1] and (is_ranked or key not in BUDGETS)
+
+    return groups + [key for key in varied if not follows(key)]
 
 
-def _refuse_if_unreached(comparisons: Sequence[Comparison], at: int, unit: str | None) -> None:
-    groups = [group for comparison in comparisons for group in comparison.groups]
-    unit = unit or groups[0].unit
-    if not any(at in group.budget.values() and len(group.scores) for group in groups):
-        furthest = max(history.reach(unit) for group in groups for history in group.histories)
-        raise UsageError(
-            f"--at {at}: the longest run has {furthest:,.0f} {unit}. "
-            "Give at most that, or another unit with --x."
-        )
+def rank(
+    tables: Sequence[list[Row]],
+    score: Callable[[list[Row]], Scoring],
+    statistic: str = "iqm",
+    fixed: Sequence[str] = (),
+) -> list[Ranking]:
+    """Of one environment: a ranking for each table, then one list of the rows that have no rival.
+
+    The first table is the main one. `score` measures the seeds of a ranking's rows.
+    """
+    everyone = [row for table in tables for row in table]
+    labels = Labels(list(map(values_of, everyone)), varied_keys([row.values for row in everyone]))
+    has_most_runs = 2 * len(seeds_of(tables[0])) > len(seeds_of(everyone))
+    ranked = [table for table in tables if len(table) > 1 or (table is tables[0] and has_most_runs)]
+    apart = [row for table in tables if table not in ranked for row in table]
+    return [
+        Ranking(rows, everyone, labels, score(rows), rows is not apart, statistic, fixed)
+        for rows in (*ranked, apart)
+        if rows
+    ]
 
 
-def _keep_best(rankings: Sequence[Comparison], key: str) -> None:
-    varied = {key for ranking in rankings for key in ranking.varied}
-    if key not in varied:
+def keep_best(rankings: Sequence[Ranking], key: str) -> None:
+    """Of the rows that differ only in `key`."""
+    rankings = [ranking for ranking in rankings if ranking.is_ranked]
+    if key not in (varied := {key for ranking in rankings for key in ranking.columns}):
         hint = suggest(key, varied) if varied else "No setting varies, so remove this option."
-        raise UsageError(f"--best-over {key}: it does not vary within one task and budget. {hint}")
-    for ranking in rankings:
-        if key in ranking.varied:
-            ranking.keep_best(key)
+        raise UsageError(
+            f"{option('best_over')} {key}: it does not vary within one task and budget. {hint}"
+        )
+    for ranking in (ranking for ranking in rankings if key in ranking.columns):
+        others = [other for other in ranking.columns if other != key]
+        rivals = grouped(ranking.rows, lambda row: repr([values_of(row).get(k) for k in others]))  # noqa: B023
+        ranking.rows = [rows[0] for rows in rivals]
+        ranking.notes.append(
+            f"Each row is at its best {key}. The same seeds chose and scored it, so scores are optimistic."
+        )

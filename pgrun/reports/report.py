@@ -1,105 +1,199 @@
-"""A finished report: its tables and figures, as text, as a page and as files."""
+"""`pgrun report` and `pgrun.report`: load, group, score and draw; then the text, the page and the files."""
 
+import base64
 import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jinja2
 from matplotlib.figure import Figure
 
 from pgrun.errors import UsageError, suggest
-from pgrun.reports import figures, page
-from pgrun.reports.curve_figure import curves_figure
+from pgrun.reports import figures, tables
+from pgrun.reports.curves import curves_csv, curves_figure, split_panels, whole_panel
 from pgrun.reports.history import EPISODE_METRICS, RETURN, History
-from pgrun.reports.options import Options, command_line
+from pgrun.reports.labels import in_full
+from pgrun.reports.options import Options, checked_options, command_line
 from pgrun.reports.palette import palettes, whole_sweeps
-from pgrun.reports.panels import Names, split_panels, whole_panel
-from pgrun.reports.ranking import Comparison, compare
-from pgrun.reports.selection import full_key, selected
-from pgrun.reports.tables import curves_csv, result_records, results_csv, terminal_text
-from pgrun.store.directory import find_runs, recorded_commands
-from pgrun.store.files import writing
+from pgrun.reports.ranking import Ranking, seeds_of
+from pgrun.reports.scoring import rank_training
+from pgrun.reports.selection import Names, full_key, selected
+from pgrun.store.directory import existing, find_runs
+from pgrun.store.files import refuse_linked_folder, writing
 from pgrun.store.results import write_result
-from pgrun.text import shown_path, typed_path
+from pgrun.store.run import COMMAND, Run, run_paths
+from pgrun.text import grouped, shown_path, typed_path
+
+
+def report_command(directories: Sequence[str], **typed: Any) -> None:
+    options, roots = checked_options(typed), [existing(name) for name in directories]
+    report = Report(roots, options)
+    if not options.output:
+        refuse_linked_folder(roots[0] / "report")
+    page = report.save(options.output or roots[0] / "report")
+    print(f"\n{report}\n\nReport       {shown_path(page)}")
+
+
+def report_from_python(runs: Any, **given: Any) -> "Report":
+    """`runs` is a result of `pgrun.train` or a directory, or several. Only `output=` writes files."""
+    options = checked_options(given)
+    report = Report(_directories(runs), options)
+    if options.output:
+        report.save(options.output)
+    return report
+
+
+def _directories(runs: Any) -> list[Path]:
+    if isinstance(runs, str | os.PathLike):
+        return [existing(runs)]
+    if isinstance(runs, Iterable) and (found := [p for run in runs for p in _directories(run)]):
+        return found
+    raise UsageError(f"pgrun.report takes what pgrun.train returned, or directories, not {runs!r}.")
+
+
+class _Picture(NamedTuple):
+    ranking: Ranking
+    name: str
+    png: bytes
 
 
 class Report:
     """`rows` holds the table, as results.csv does. `figures` holds each figure by its file's name."""
 
     def __init__(self, roots: Sequence[Path], options: Options) -> None:
-        runs = list({run.path: run for root in roots for run in find_runs(root)}.values())
-        experiments = whole_sweeps(runs)
-        keys = {key for values in experiments for key in values}
-        where = [(full_key("--where", key, {*keys, "seed"}), value) for key, value in options.where]
-        histories = [History(run) for run in selected(runs, where)]
+        runs = {run.path: run for root in roots for run in find_runs(root)}
+        configurations = whole_sweeps(list(runs.values()))
+        keys = {key for values in configurations for key in values}
+        where = [(full_key("where", key, {*keys, "seed"}), value) for key, value in options.where]
+        histories = [History(run) for run in selected(list(runs.values()), where)]
         _refuse_if_unreadable(histories)
-        split = options.split and full_key("--split", options.split, keys)
-        colour_keys = [full_key("--colour", key, keys) for key in options.colour]
-        # Scored first, so that an updates.csv which only the curves need cannot cost a run its score.
-        self._comparisons = compare(histories, dataclasses.replace(options, where=where))
-        metrics = list(dict.fromkeys(_known_metric(name, histories) for name in options.metric))
-        look = figures.Look(
-            options, palettes(experiments, colour_keys), Names(options, experiments), metrics
+        split = options.split and full_key("split", options.split, keys)
+        colours = palettes(
+            configurations, [full_key("colour", key, keys) for key in options.colour]
         )
+        # Scored first, so that an updates.csv which only the curves need cannot cost a run its score.
+        self._rankings = rank_training(histories, dataclasses.replace(options, where=where))
+        metrics = list(dict.fromkeys(_known_metric(name, histories) for name in options.metric))
+        look = figures.Look(options, colours, Names(options, configurations), metrics)
 
-        self.rows: list[dict[str, Any]] = result_records(self._comparisons)
+        self.rows: list[dict[str, Any]] = tables.result_records(self._rankings)
         self.figures: dict[str, Figure] = {}
-        self._tables = {"results.csv": results_csv(self._comparisons)}
-        self._sections = [page.Section(comparison, [], []) for comparison in self._comparisons]
+        self._pictures: list[_Picture] = []
+        self._tables = {"results.csv": tables.results_csv(self._rankings)}
         self._title = options.title
         self._commands = [
-            *recorded_commands(history.run.path for history in histories),
-            command_line([shown_path(root) for root in roots], options),
+            *_recorded_commands(history.run for history in histories),
+            command_line(list(map(shown_path, _fewest_directories(roots, runs))), options),
         ]
         with figures.styled():
             for metric in metrics:
                 self._draw_curves(metric, split, look)
-            for section in self._sections:
-                if (comparison := section.comparison).has_episodes:
-                    self._add("ranking", comparison, figures.ranking_figure(comparison, look))
-                if heat_map := figures.heat_map(comparison, look):
-                    self._add("heat_map", comparison, heat_map)
+            for ranking in self._rankings:
+                if tables.has_episodes(ranking):
+                    self._add("ranking", ranking, figures.ranking_figure(ranking, look))
+                if heat_map := figures.heat_map(ranking, look):
+                    self._add("heat_map", ranking, heat_map)
 
     def _draw_curves(self, metric: str, split: str | None, look: figures.Look) -> None:
-        panels = [whole_panel(c, metric, look.options.at) for c in self._comparisons]
+        panels = [whole_panel(ranking, metric, look.options.at) for ranking in self._rankings]
         suffix = _file_suffix(metric)
         self._tables[f"curves{suffix}.csv"] = curves_csv(panels, metric)
         for own in split_panels([panel for panel in panels if panel.bands], split):
-            first = min((panel.comparison for panel in own), key=self._comparisons.index)
+            first = min((panel.ranking for panel in own), key=self._rankings.index)
             self._add("curves", first, curves_figure(own, metric, look), suffix)
 
-    def _add(self, kind: str, comparison: Comparison, figure: Figure, suffix: str = "") -> None:
-        index = self._comparisons.index(comparison)
-        name = kind + f"_{index + 1}" * bool(index) + suffix
+    def _add(self, kind: str, ranking: Ranking, figure: Figure, suffix: str = "") -> None:
+        index = self._rankings.index(ranking)
+        name = f"{kind}_{index + 1}{suffix}" if index else kind + suffix
         self.figures[name] = figure
-        section = self._sections[index]
-        pictures = section.curves if kind == "curves" else section.scores
-        pictures.append(page.Picture(name, figures.rendered(figure, "png")))
+        self._pictures.append(_Picture(ranking, name, figures.rendered(figure, "png")))
         figure.set_layout_engine("none")  # keep the layout just worked out
 
     def save(self, directory: str | os.PathLike[str]) -> Path:
         """Write the page, the tables and the figures. Gives the page's path."""
         files = dict(self._tables)
         with figures.styled():
-            for section in self._sections:
-                for name, png in (*section.curves, *section.scores):
-                    files[f"{name}.png"] = png
-                    files[f"{name}.pdf"] = figures.rendered(self.figures[name], "pdf")
+            for _, name, png in self._pictures:
+                files |= {
+                    f"{name}.png": png,
+                    f"{name}.pdf": figures.rendered(self.figures[name], "pdf"),
+                }
         with writing(folder := typed_path(directory)):
             folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             write_result(folder / name, content)
-        html = page.whole_page(self._sections, self._commands, self._title)
-        return write_result(folder / "report.html", html.encode(errors="replace"))
+        return write_result(
+            folder / "report.html", self._html(is_page=True).encode(errors="replace")
+        )
 
     def __repr__(self) -> str:
-        return "".join(map(terminal_text, self._comparisons)).strip("\n")
+        return "".join(map(tables.terminal_text, self._rankings)).strip("\n")
 
     def _repr_html_(self) -> str:
-        return page.notebook_cell(self._sections, self._commands)
+        return self._html(is_page=False)
+
+    def _html(self, is_page: bool) -> str:
+        """It holds its own pictures, and loads nothing."""
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader("pgrun.reports", ""), autoescape=True, trim_blocks=True
+        )
+        sections = [
+            {
+                "ranking": ranking,
+                "notes": _notes(ranking),
+                "table": tables.cells_of(ranking, ranking.rows, ranking.scoring.metrics),
+                "pictures": [
+                    (p.name, base64.b64encode(p.png).decode())
+                    for p in self._pictures
+                    if p.ranking is ranking
+                ],
+                "settings": [
+                    f"{k}={in_full(v)}"
+                    for k, v in sorted(ranking.shared.items())
+                    if v not in (None, [])
+                ],
+            }
+            for ranking in self._rankings
+        ]
+        return templates.get_template("page.html").render(
+            is_page=is_page,
+            title=self._title or "pgrun report",
+            commands=self._commands,
+            sections=sections,
+        )
+
+
+def _notes(ranking: Ranking) -> list[str]:
+    best = [f"Best run: {shown_path(path)}"] if (path := ranking.best_run()) else []
+    failed = [seed for seed in seeds_of(ranking.all_rows) if seed.has_failed]
+    failures = [f"{shown_path(seed.run.path)} failed: {seed.summary.error}" for seed in failed]
+    names = dict.fromkeys(
+        (ranking.labels.value(key, value), in_full(value))
+        for row in ranking.rows
+        for key, value in ranking.shown(row).items()
+    )
+    abbreviations = [f"{short} stands for {full}" for short, full in names if short != full]
+    return [*best, *tables.left_out(ranking), *ranking.notes, *failures, *abbreviations]
+
+
+def _recorded_commands(runs: Iterable[Run]) -> list[str]:
+    paths = [root / COMMAND for root in dict.fromkeys(run.root for run in runs)]
+    return [
+        p.read_text("utf-8", errors="replace") for p in paths if p.is_file() and not p.is_symlink()
+    ]
+
+
+def _fewest_directories(roots: Sequence[Path], runs: dict[Path, Run]) -> list[Path]:
+    """A sweep's directory stands for all its runs, which keeps the report's command short."""
+    fewest = []
+    for own in grouped(roots, lambda path: runs[path].root if path in runs else path):
+        is_whole = own[0] in runs and set(own) == set(run_paths(sweep := runs[own[0]].root))
+        fewest += [sweep] if is_whole else own
+    return fewest
 
 
 def _file_suffix(metric: str) -> str:

@@ -1,15 +1,14 @@
-"""Comparisons as rows: for the terminal, the page and the CSV files."""
+"""Rankings as tables: for the terminal, the page and results.csv."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from pgrun.config.schema import BUDGETS
+from pgrun.config.schema import UNUSED
 from pgrun.reports.history import SUCCESS_RATE
 from pgrun.reports.labels import clipped
-from pgrun.reports.panels import Panel
-from pgrun.reports.ranking import Comparison
-from pgrun.reports.seed_group import SeedGroup
+from pgrun.reports.ranking import AREA, SCORE, TO_SOLVE, Ranking, Row, seeds_of, values_of
+from pgrun.reports.scoring import main_unit
 from pgrun.store.tables import INFO
 from pgrun.text import (
     TERMINAL_WIDTH,
@@ -19,7 +18,6 @@ from pgrun.text import (
     shown_path,
     span,
     spelled,
-    spelled_exactly,
     table,
     wrapped,
 )
@@ -27,48 +25,63 @@ from pgrun.text import (
 _MOST_TERMINAL_ROWS, _MOST_TERMINAL_METRICS, _MOST_NAMED_RUNS = 50, 8, 10
 
 
-class Table(NamedTuple):
-    rows: list[list[str]]  # the headings first
-    text_columns: int  # the rank and the settings, which come before the numbers
-
-
 def _share(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.0%}"
 
 
-def _seeds(group: SeedGroup) -> str:
-    scored, total = len(group.scored), len(group.histories)
-    unfinished = f" ({group.unfinished} unfinished)" * bool(group.unfinished)
-    return f"{scored}" + f" of {total}" * (scored < total) + unfinished
+def _seeds(row: Row) -> str:
+    scored, total = len(row.measured), len(row.seeds)
+    text = f"{scored} of {total}" if scored < total else str(scored)
+    return f"{text} ({row.unfinished} unfinished)" if row.unfinished else text
 
 
-def table_of(comparison: Comparison, groups: Sequence[SeedGroup], metrics: Sequence[str]) -> Table:
-    """Without the columns that would be empty."""
-    labels = comparison.labels
-    texts = [("#", [str(rank + 1) for rank in range(len(groups))])] * comparison.is_ranked
+def cells_of(
+    ranking: Ranking, rows: Sequence[Row], metrics: Sequence[str]
+) -> tuple[list[list[str]], int]:
+    """The headings and each row, without empty columns; and how many columns precede the numbers."""
+    labels = ranking.labels
+    texts = [("#", [str(rank + 1) for rank in range(len(rows))])] if ranking.is_ranked else []
     texts += [
-        (labels.keys[key], [labels.value(key, group.values[key]) for group in groups])
-        for key in comparison.varied
+        (labels.keys[key], [labels.value(key, values_of(row).get(key)) for row in rows])
+        for key in ranking.columns
     ]
-    score = "IQM" if comparison.statistic == "iqm" else comparison.statistic
     numbers = [
-        ("seeds", [_seeds(g) for g in groups]),
-        ("failed", [str(g.failed) for g in groups] if any(g.failed for g in groups) else []),
-        (score, [number(g.score) for g in groups]),
-        ("95% interval", [span(g.low, g.high) for g in groups]),
-        ("area", [number(g.area) for g in groups]),
-        ("solved", [_share(g.solved) for g in groups]),
-        ("steps to solve", [number(g.steps_to_solve) for g in groups]),
-        ("P(best > this)", [_share(g.best_beats) for g in groups]),
+        ("seeds", [_seeds(row) for row in rows]),
+        ("failed", [str(row.failed) for row in rows] if any(row.failed for row in rows) else []),
+        (ranking.statistic.replace("iqm", "IQM"), [number(row[SCORE]) for row in rows]),
+        ("95% interval", [span(row["low"], row["high"]) for row in rows]),
+        ("area", [number(row[AREA]) for row in rows]),
+        ("solved", [_share(row["solved"]) for row in rows]),
+        ("steps to solve", [number(row[TO_SOLVE]) for row in rows]),
+        ("P(best > this)", [_share(row["best_beats"]) for row in rows]),
     ]
     taken = {name for name, _ in (*texts, *numbers)}
     names = [m if m.removeprefix(INFO) in taken else m.removeprefix(INFO) for m in metrics]
     for metric, name in zip(metrics, clipped(names), strict=True):
         form = _share if metric == SUCCESS_RATE else number
-        numbers.append((name, [form(group.value_of(metric)) for group in groups]))
+        numbers.append((name, [form(row[metric]) for row in rows]))
     columns = texts + [(name, cells) for name, cells in numbers if set(cells) - {"-"}]
-    rows = zip(*([name, *cells] for name, cells in columns), strict=True)
-    return Table([list(row) for row in rows], len(texts))
+    return list(map(list, zip(*([name, *cells] for name, cells in columns), strict=True))), len(
+        texts
+    )
+
+
+def left_out(ranking: Ranking) -> list[str]:
+    """A line for each run that is not scored, or not plotted. Those with a bad log come first."""
+    bad, short = [], []
+    for row in ranking.all_rows:
+        for seed in row.seeds:
+            if seed.problem:
+                bad.append(f"Not {'plotted' if seed in row.measured else 'scored'}: {seed.problem}")
+            elif seed not in row.measured:
+                reach = seed.reach(unit := main_unit(row.seeds, row.budget))
+                state = f"is at {reach:,.0f} {unit}" if reach else "has logged no episode"
+                short.append(f"Not scored: {shown_path(seed.run.path)} {state}.")
+    return bad + short
+
+
+def has_episodes(ranking: Ranking) -> bool:
+    return any(seed.reach("steps") for seed in seeds_of(ranking.all_rows))
 
 
 def _fitted(rows: list[list[str]], text_columns: int) -> str:
@@ -98,79 +111,62 @@ def _paragraph(text: str, pause: str) -> str:
     return f"{wrapped(before + found[0])}\n{wrapped(found[2:] + after)}"
 
 
-def terminal_text(comparison: Comparison) -> str:
-    named = comparison.left_out()
+def terminal_text(ranking: Ranking) -> str:
+    named = left_out(ranking)
     if (more := len(named) - _MOST_NAMED_RUNS) > 0:
         named[_MOST_NAMED_RUNS:] = [f"... and {more} more, listed in pgrun report's report.html."]
-    if not comparison.has_episodes:
-        nothing = f"{comparison.title}: no run has logged an episode, so there is nothing to rank."
+    if not has_episodes(ranking):
+        nothing = f"{ranking.title()}: no run has logged an episode, so there is nothing to rank."
         return "\n".join(["", wrapped(nothing), *named, ""])
-    groups, metrics = comparison.groups, comparison.info_metrics
-    shown = table_of(comparison, groups[:_MOST_TERMINAL_ROWS], metrics[:_MOST_TERMINAL_METRICS])
-    pause = ", ranked by" if comparison.is_ranked else ", listed separately"
-    lines = ["", _paragraph(comparison.heading, pause), _fitted(*shown)]
-    if (hidden := len(groups) - _MOST_TERMINAL_ROWS) > 0:
+    rows, metrics = ranking.rows, ranking.scoring.metrics
+    shown = cells_of(ranking, rows[:_MOST_TERMINAL_ROWS], metrics[:_MOST_TERMINAL_METRICS])
+    pause = ", ranked by" if ranking.is_ranked else ", listed separately"
+    lines = ["", _paragraph(ranking.heading, pause), _fitted(*shown)]
+    if (hidden := len(rows) - _MOST_TERMINAL_ROWS) > 0:
         lines.append(f"... and {hidden} more in results.csv")
     if (hidden := len(metrics) - _MOST_TERMINAL_METRICS) > 0:
         lines.append(f"... and {hidden} more of your metrics in results.csv")
-    if verdict := comparison.verdict():
+    if verdict := ranking.verdict():
         lines.append(_paragraph(verdict, ". It is ahead"))
-    lines += [*named, *map(wrapped, comparison.notes)]
-    if best := comparison.best_run():
+    lines += [*named, *map(wrapped, ranking.notes)]
+    if best := ranking.best_run():
         lines.append(f"Best run     {shown_path(best)}")
     return "\n".join([*lines, ""])
 
 
-def result_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+def result_records(rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
     """A mapping for each row of each table, all with the same keys."""
-    keys = list(dict.fromkeys(key for c in comparisons for key in (*c.context, *c.all_varied)))
-    metrics = list(dict.fromkeys(metric for c in comparisons for metric in c.info_metrics))
-    return [
-        {
-            "rank": rank if c.is_ranked else None,
-            "env": c.env_id,
-            **{key: g.all_values.get(key) for key in keys},
-            "seeds": len(g.scored),
-            "failed": g.failed,
-            "unfinished": g.unfinished,
-            "budget": g.budget[g.unit],
-            "budget_unit": g.unit,
-            c.statistic: g.score,
-            f"{c.statistic}_low": g.low,
-            f"{c.statistic}_high": g.high,
-            "area": g.area,
-            "solved": g.solved,
-            "steps_to_solve": g.steps_to_solve if math.isfinite(g.steps_to_solve) else math.nan,
-            "best_beats": g.best_beats,
-            "not_scored": len(g.histories) - len(g.scored),
-            **{metric: g.value_of(metric) if c.logs(metric) else math.nan for metric in metrics},
+    keys = dict.fromkeys(key for r in rankings for key in (*r.context, *r.varied, *r.columns))
+    metrics = dict.fromkeys(metric for ranking in rankings for metric in ranking.scoring.metrics)
+
+    def record(ranking: Ranking, rank: int, row: Row) -> dict[str, Any]:
+        values, unit = values_of(row), main_unit(row.seeds, row.budget)
+        return {
+            "rank": rank if ranking.is_ranked else None,
+            "env": ranking.env_id,
+            **{key: None if values.get(key) is UNUSED else values.get(key) for key in keys},
+            "seeds": len(row.measured),
+            "failed": row.failed,
+            "unfinished": row.unfinished,
+            "budget": row.budget[unit],
+            "budget_unit": unit,
+            ranking.statistic: row[SCORE],
+            f"{ranking.statistic}_low": row["low"],
+            f"{ranking.statistic}_high": row["high"],
+            AREA: row[AREA],
+            "solved": row["solved"],
+            TO_SOLVE: row[TO_SOLVE] if math.isfinite(row[TO_SOLVE]) else math.nan,
+            "best_beats": row["best_beats"],
+            "not_scored": len(row.seeds) - len(row.measured),
+            **{metric: row[metric] for metric in metrics},
         }
-        for c in comparisons
-        for rank, g in enumerate(c.groups, 1)
+
+    return [
+        record(ranking, *ranked) for ranking in rankings for ranked in enumerate(ranking.rows, 1)
     ]
 
 
-def results_csv(comparisons: Sequence[Comparison]) -> bytes:
-    records = result_records(comparisons)
+def results_csv(rankings: Sequence[Ranking]) -> bytes:
+    records = result_records(rankings)
     rows = [[spelled(v) if isinstance(v, list | bool) else v for v in r.values()] for r in records]
     return csv_bytes([list(records[0]), *rows])
-
-
-def curves_csv(panels: Sequence[Panel], metric: str) -> bytes:
-    statistic = panels[0].comparison.statistic
-    rows: list[Sequence[Any]] = [
-        ["rank", "env", "setting", "metric", "x_unit", "x", statistic, "low", "high"]
-    ]
-    for panel in panels:
-        comparison = panel.comparison
-        context = [
-            f"{key}={spelled(value)}"
-            for key, value in comparison.context.items()
-            if value is not None or key not in BUDGETS
-        ]
-        for group, band in panel.bands.items():
-            rank = comparison.groups.index(group) + 1 if comparison.is_ranked else None
-            own = [f"{k}={spelled_exactly(v)}" for k, v in group.values.items()] or ["all seeds"]
-            same = (rank, comparison.env_id, " ".join(context + own), metric, comparison.axis)
-            rows += [(*same, *point) for point in zip(*vars(band).values(), strict=True)]
-    return csv_bytes(rows)

@@ -44,6 +44,8 @@ def episode_keys(request: Request, run: int, index: int) -> tuple[np.uint64, np.
 
 
 class Rollout(abc.ABC):
+    wrappers_state: np.ndarray | None = None  # set before playing, for a saved policy
+
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         self.policy, self.env = policy, env
         self.sampler = Sampler(env.actions.options, env.actions.mapping, greedy)

@@ -1,9 +1,15 @@
-"""One episode of a Gymnasium environment, written into a buffer step by step."""
+"""One episode of a Gymnasium environment, written into a buffer step by step:
+
+    episode.reset(instance, keys)
+    while episode.step():
+        pass
+
+A torch network takes several episodes through those steps together, and acts between them.
+"""
 
 import functools
-import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -30,13 +36,9 @@ def _draw(
     allowed: np.ndarray,
     actions: np.ndarray,
     row: int,
-) -> float:
-    """Returns the action's first number, or NaN if the network has broken down.
-
-    It takes only the buffer's arrays that it needs, since each costs time at every step.
-    """
-    is_sound = sample(sampler, outputs[row], allowed[row], rng, actions[row], bounded)
-    return bounded[0] if is_sound else math.nan
+) -> bool:
+    """`sample`, at one row. It takes only the arrays that it needs, since each costs time at every step."""
+    return sample(sampler, outputs[row], allowed[row], rng, actions[row], bounded)
 
 
 def _compute_and_draw(
@@ -49,7 +51,7 @@ def _compute_and_draw(
     allowed: np.ndarray,
     actions: np.ndarray,
     row: int,
-) -> float:
+) -> bool:
     outputs_for(policy, 0, observations[row : row + 1], outputs[row : row + 1])
     return _draw(sampler, rng, bounded, outputs, allowed, actions, row)
 
@@ -57,8 +59,11 @@ def _compute_and_draw(
 _linked = functools.cache(kernel)
 
 
-class EpisodeWriter:
-    """Plain environments, reset by hand: Gymnasium's vector ones add a filler step at each end."""
+class Episode:
+    """Of a plain environment, reset by hand: Gymnasium's vector ones add a filler step at each end.
+
+    Without a compiled `policy`, the caller writes the network's outputs at `row` before each step.
+    """
 
     def __init__(
         self, env: EnvFacts, sampler: Sampler, buffer: Batch, policy: CompiledPolicy | None = None
@@ -66,13 +71,87 @@ class EpisodeWriter:
         self._env, self._sampler, self._policy = env, sampler, policy
         self._flatten = observation_flattener(space := env.observation_space)
         self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
-        self._unflatten = ActionAdapter(env.action_space).unflatten
         self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
-        self._kernel: Callable[..., float] | None = None
+        # A Discrete action is by far the most usual, and a memoryview reads it fastest.
+        self._is_discrete, self._numbers = (
+            isinstance(env.action_space, gym.spaces.Discrete),
+            self._bounded.data,
+        )
+        self._unflatten = ActionAdapter(env.action_space).unflatten
+        self._kernel: Callable[..., bool] | None = None
         self.write_into(buffer)
 
+    def reset(
+        self, instance: Instance, keys: tuple[int, int], number: int = 0, row: int = 0
+    ) -> None:
+        """Begin the buffer's episode `number`, at its `row`."""
+        if number == len(self.buffer.lengths):
+            self.write_into(enlarged(self._env, self.buffer, 0, number + 1))
+        self._instance, self._number = instance, number
+        self._first_row = self.row = row
+        self._limit = row + (self._env.max_episode_steps or ENDLESS_STEPS)
+        self.rewards: list[float] = []
+        env_key, self._rng[0] = keys
+        self._observe(*instance.reset(env_key))
+
+    def step(self) -> bool:
+        """Draw an action for the latest observation, and take it. False once the episode is over."""
+        if not self._draw_action(self.row):  # the network has broken down, which the update reports
+            self.rewards.append(0.0)
+            return self._end(None, False, None)
+        action = int(self._numbers[0]) if self._is_discrete else self._unflatten(self._bounded)
+        result = self._instance.env.step(action)
+        if len(result) != 5:
+            raise UsageError(f"The environment is written for the old gym: {OLD_GYM}")
+        observation, reward, terminated, truncated, info = result
+        self.rewards.append(reward if type(reward) is float else as_number(reward))
+        self.row += 1
+        if terminated or truncated:
+            return self._end(observation, terminated, info)
+        if self.row == self._limit:
+            if not self._env.max_episode_steps:
+                raise endless_episode()
+            return self._end(observation, False, info)
+        self._observe(observation, info)
+        return True
+
+    def _observe(self, observation: Any, info: Any) -> None:
+        row, size = self.row, self._size
+        if row == self._room:
+            self.write_into(enlarged(self._env, self.buffer, row + 1, 0))
+        if self._is_vector:
+            try:  # it checks the shape and dtype and copies, in half of NumPy's time
+                self._observations[row * size : row * size + size] = observation
+            except (TypeError, ValueError, NotImplementedError):
+                self._is_vector = False
+        if not self._is_vector:
+            flat, stored = self._flatten(observation), self.buffer.observations
+            if stored.itemsize < 4 and not np.can_cast(flat.dtype, stored.dtype):
+                # The space understates its dtype, as when a wrapper scales pixels and does not say so.
+                self.write_into(self.buffer._replace(observations=stored.astype(np.float32)))
+            self.buffer.observations[row] = flat
+        if self._has_mask:
+            self.buffer.allowed[row] = self._instance.mask(observation, info)
+
+    def _end(self, observation: Any, terminated: bool, info: Any) -> bool:
+        buffer, number, length = self.buffer, self._number, len(self.rewards)
+        rows = slice(self._first_row, self._first_row + length)
+        buffer.rewards[rows], buffer.t[rows] = self.rewards, np.arange(length)
+        buffer.lengths[number], buffer.terminated[number] = length, bool(terminated)
+        buffer.episode_returns[number] = self._instance.episode_return(self.rewards)
+        buffer.final_observations[number] = 0 if observation is None else self._flatten(observation)
+        if self._env.info_keys:
+            buffer.info[number] = self._instance.read_info(info)
+        return False
+
+    def abandon(self) -> None:
+        """The batch is full without it. Its rows only keep their place, until it is thrown away."""
+        self.buffer.lengths[self._number] = len(self.rewards)
+
     def write_into(self, buffer: Batch) -> None:
-        self.buffer = buffer
+        self.buffer, self._has_mask = buffer, self._env.has_mask
+        self._room, self._size = buffer.observations.shape
+        self._observations = buffer.observations.reshape(-1).data
         arguments: tuple[object, ...] = (self._policy, buffer.observations) if self._policy else ()
         arguments += self._sampler, self._rng, self._bounded
         arguments += buffer.outputs, buffer.allowed, buffer.actions
@@ -80,75 +159,4 @@ class EpisodeWriter:
             self._kernel = unchecked(
                 _linked(_compute_and_draw if self._policy else _draw), *arguments, 0
             )
-        self._act = functools.partial(self._kernel, *arguments)
-
-    def play(
-        self,
-        instance: Instance,
-        keys: tuple[int, int],
-        is_overtaken: Callable[[], bool] | None,
-        episode: int = 0,
-        first_row: int = 0,
-    ) -> Iterator[int]:
-        """Without a compiled policy, it pauses at each row for the caller to fill in the outputs."""
-        if episode == len(self.buffer.lengths):
-            self.write_into(enlarged(self._env, self.buffer, 0, episode + 1))
-        unflatten, bounded, pauses = self._unflatten, self._bounded, not self._policy
-        step, limit, has_mask = instance.env.step, self._env.max_episode_steps, self._env.has_mask
-        is_discrete = isinstance(self._env.action_space, gym.spaces.Discrete)
-        env_key, self._rng[0] = keys
-        observation, info = instance.reset(env_key)
-        rewards, terminated, room, is_vector = [], False, 0, self._is_vector
-        for row in range(first_row, first_row + (limit or ENDLESS_STEPS)):
-            if row >= room:
-                if row == len(self.buffer.rewards):
-                    self.write_into(enlarged(self._env, self.buffer, row + 1, 0))
-                room, size = self.buffer.observations.shape
-                numbers = self.buffer.observations.reshape(-1).data
-            if is_vector:
-                try:  # it checks the shape and dtype and copies, in half of NumPy's time
-                    numbers[row * size : row * size + size] = observation
-                except (TypeError, ValueError, NotImplementedError):
-                    is_vector = self._is_vector = False
-            if not is_vector:
-                self._store(self._flatten(observation), row)
-            if has_mask:
-                self.buffer.allowed[row] = instance.mask(observation, info)
-            if pauses:
-                yield row
-            if math.isnan(first := self._act(row)):
-                rewards.append(0.0)
-                break
-            try:
-                action = int(first) if is_discrete else unflatten(bounded)
-                observation, reward, terminated, truncated, info = step(action)
-            except ValueError as error:
-                if re.search(r"unpack \(expected 5", str(error)):
-                    raise UsageError(
-                        f"The environment is written for the old gym: {OLD_GYM}"
-                    ) from None
-                raise
-            rewards.append(float(reward) if isinstance(reward, float) else as_number(reward))
-            if terminated or truncated:
-                break
-            if is_overtaken and is_overtaken():  # it will be thrown away
-                self.buffer.lengths[episode] = len(rewards)
-                return
-        else:
-            if not limit:
-                raise endless_episode()
-
-        buffer, rows = self.buffer, slice(first_row, first_row + len(rewards))
-        buffer.rewards[rows], buffer.t[rows] = rewards, np.arange(len(rewards))
-        buffer.lengths[episode], buffer.terminated[episode] = len(rewards), bool(terminated)
-        buffer.episode_returns[episode] = instance.episode_return(rewards)
-        buffer.final_observations[episode] = self._flatten(observation)
-        if self._env.info_keys:
-            buffer.info[episode] = instance.read_info(info)
-
-    def _store(self, observation: np.ndarray, row: int) -> None:
-        stored = self.buffer.observations
-        if stored.itemsize < 4 and not np.can_cast(observation.dtype, stored.dtype):
-            # The space understates its dtype, as when a wrapper scales pixels and does not say so.
-            self.write_into(self.buffer._replace(observations=stored.astype(np.float32)))
-        self.buffer.observations[row] = observation
+        self._draw_action = functools.partial(self._kernel, *arguments)

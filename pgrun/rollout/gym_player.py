@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +16,13 @@ from pgrun.envs.instance import Instance
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import kernel
 from pgrun.kernels.randomness import REPLAY
-from pgrun.plugins.generators import with_own_generators
+from pgrun.plugins.generators import saved_globals
 from pgrun.policy.distribution import Sampler
 from pgrun.policy.network import Act
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episode_keys
 from pgrun.rollout.batch import Batch, empty_batch, on_own_pages
-from pgrun.rollout.gym_episode import EpisodeWriter
+from pgrun.rollout.gym_episode import Episode
 from pgrun.state import State
 
 
@@ -116,23 +116,24 @@ class CompiledPlayer(GymPlayer):
     """The compiled MLP is so quick that episodes may as well come one after another."""
 
     @functools.cached_property
-    def _writer(self) -> EpisodeWriter:
-        return EpisodeWriter(
-            self.env, self.sampler, empty_batch(self.env, 1, 1), self.policy.compiled()
-        )
+    def _episode(self) -> Episode:
+        return Episode(self.env, self.sampler, empty_batch(self.env, 1, 1), self.policy.compiled())
 
     def play(
         self, instances: Instances, request: Request, run: int, policy: State, queue: EpisodeQueue
     ) -> list[Played]:
         self.policy.load_state(policy)
-        writer, indices, steps, length = self._writer, list[int](), 0, 0
+        episode, is_overtaken, indices = self._episode, queue.is_overtaken, list[int]()
+        steps = length = 0
         while chosen := queue.take(length):
-            keys = _episode_keys(request, run, chosen[0])
-            next(writer.play(instances(0), keys, queue.is_overtaken, len(indices), steps), None)
-            length = int(writer.buffer.lengths[len(indices)])
+            episode.reset(instances(0), _episode_keys(request, run, chosen[0]), len(indices), steps)
+            while episode.step():
+                if is_overtaken and is_overtaken():
+                    episode.abandon()
+                    break
             indices += chosen
-            steps += length
-        return [Played(indices, take(writer.buffer, np.arange(steps), np.arange(len(indices))))]
+            steps += (length := len(episode.rewards))
+        return [Played(indices, take(episode.buffer, np.arange(steps), np.arange(len(indices))))]
 
 
 class LockstepPlayer(GymPlayer):
@@ -141,9 +142,7 @@ class LockstepPlayer(GymPlayer):
     def __init__(self, policy: Policy, env: EnvFacts, sampler: Sampler) -> None:
         super().__init__(policy, env, sampler)
         self._room = env, 1, 1, policy.network.feature_size, policy.stored_dtype
-        self._writer = functools.cache(
-            lambda _: EpisodeWriter(env, sampler, empty_batch(*self._room))
-        )
+        self._episodes: list[Episode] = []
         self._layout = functools.cache(Layout.of_steps)
 
     def width(self, request: Request, run: int, index: int) -> int:
@@ -167,37 +166,49 @@ class LockstepPlayer(GymPlayer):
         if request.purpose == REPLAY:  # which compares episodes to the bit
             act = functools.partial(self._row_by_row, act)
         while chosen := queue.take(steps):
-            writers, steps = [self._writer(slot) for slot in range(len(chosen))], 0
-            episodes = [
-                writer.play(
-                    instances(slot), _episode_keys(request, run, chosen[slot]), queue.is_overtaken
-                )
-                for slot, writer in enumerate(writers)
-            ]
-            if len(episodes) > 1 and self.separates_generators:
-                episodes = [*map(with_own_generators, episodes)]
-            self._play_together(act, [*zip(writers, episodes, strict=True)])
-            for index, writer in zip(chosen, writers, strict=True):
-                rows = np.arange(writer.buffer.lengths[0])
-                played.append(
-                    Played([index], on_own_pages(take(writer.buffer, rows, np.arange(1))))
-                )
-                steps += len(rows)
+            while len(self._episodes) < len(chosen):
+                self._episodes.append(Episode(self.env, self.sampler, empty_batch(*self._room)))
+            keys, steps = [_episode_keys(request, run, index) for index in chosen], 0
+            self._play_together(act, instances, keys, queue)
+            for index, episode in zip(chosen, self._episodes, strict=False):
+                batch = take(episode.buffer, np.arange(len(episode.rewards)), np.arange(1))
+                played.append(Played([index], on_own_pages(batch)))
+                steps += len(episode.rewards)
         if self.policy.defers:  # learning needs the room that these buffers take
-            for slot in range(self._writer.cache_info().currsize):
-                self._writer(slot).write_into(empty_batch(*self._room))
+            for episode in self._episodes:
+                episode.write_into(empty_batch(*self._room))
         return played
 
-    def _play_together(self, act: Act, going: list[tuple[EpisodeWriter, Iterator[int]]]) -> None:
-        memory, t = np.zeros((len(going), self.policy.network.feature_size), np.float32), 0
-        while still := [at for at, (_, steps) in enumerate(going) if next(steps, None) is not None]:
+    def _play_together(
+        self, act: Act, instances: Instances, keys: list[tuple[int, int]], queue: EpisodeQueue
+    ) -> None:
+        going, put_back = self._episodes[: len(keys)], {}
+        keeps_apart = self.separates_generators and len(going) > 1
+        for slot, episode in enumerate(going):
+            episode.reset(instances(slot), keys[slot])
+            put_back[episode] = saved_globals() if keeps_apart else None
+
+        def step(episode: Episode) -> bool:
+            if not (restore := put_back[episode]):
+                return episode.step()
+            restore()  # the global generators, as this episode left them
+            continues = episode.step()
+            put_back[episode] = saved_globals()
+            return continues
+
+        memory = np.zeros((len(going), self.policy.network.feature_size), np.float32)
+        while going:
+            t = going[0].row
+            seen = np.array([episode.buffer.observations[t] for episode in going], np.float32)
+            outputs, memory = act(seen, self._layout(len(going)), memory)
+            for at, episode in enumerate(going):
+                episode.buffer.outputs[t], episode.buffer.features[t] = outputs[at], memory[at]
+            still = [at for at, episode in enumerate(going) if step(episode)]
             if len(still) < len(going):
                 going, memory = [going[at] for at in still], memory[still]
-            seen = np.array([writer.buffer.observations[t] for writer, _ in going], np.float32)
-            outputs, memory = act(seen, self._layout(len(going)), memory)
-            for at, (writer, _) in enumerate(going):
-                writer.buffer.outputs[t], writer.buffer.features[t] = outputs[at], memory[at]
-            t += 1
+            if queue.is_overtaken and queue.is_overtaken():
+                while going:
+                    going.pop().abandon()
 
     def _row_by_row(
         self, act: Act, seen: np.ndarray, layout: Layout, memory: np.ndarray

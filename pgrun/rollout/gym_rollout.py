@@ -28,8 +28,6 @@ from pgrun.system.processes import Cores
 
 
 class GymRollout(Rollout):
-    wrappers_state: np.ndarray | None = None  # set before playing, for a saved policy
-
     def __init__(
         self, runs: Sequence[Settings], policy: Policy, env: EnvFacts, cores: Cores, greedy: bool
     ) -> None:

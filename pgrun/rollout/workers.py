@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pgrun.caller import notices_to
+from pgrun.caller import called
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.instance import Instance
@@ -131,7 +131,7 @@ def _serve(
     env = inspect_env(runs[0].env)
     with (
         repeatable_numerics(runs[0].uses_torch),
-        notices_to(lambda _: None),  # its parent says the same
+        called(take_notice=lambda _: None),  # its parent says the same
         contextlib.ExitStack() as stack,
     ):
         player = make_player(runs[0], env, sampler)

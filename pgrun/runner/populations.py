@@ -1,19 +1,20 @@
-"""Group runs into populations, and cut those into pieces that bound memory and fill the cores."""
+"""Group runs into populations that bound memory and fill the cores, and choose their devices."""
 
 import dataclasses
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from pgrun.caller import notify
 from pgrun.config.checks import batch_steps, parameter_count
-from pgrun.config.schema import Settings, defining_values
-from pgrun.envs.catalogue import EnvFacts
+from pgrun.config.schema import Settings
+from pgrun.envs.catalogue import EnvCatalogue, EnvFacts
 from pgrun.errors import UsageError
 from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.policy import Backend, Policy
 from pgrun.runner import gpus
-from pgrun.runner.plan import EnvCatalogue
 from pgrun.store.run import Run
+from pgrun.system.processes import with_variables
+from pgrun.text import grouped
 
 # Settings with a value for each run of a population.
 _PER_RUN = {
@@ -24,36 +25,31 @@ _PER_RUN = {
 # The same, provided that they are on for all or off for all.
 _PER_RUN_IF_SET = {"episodes_per_update", "steps_per_update", "clip_grad_norm", "eval_every"}
 
-_PIECE_BYTES = 256 * 2**20
+_POPULATION_BYTES = 256 * 2**20
 # Past these, a larger population on the CPU only falls out of cache, or holds more environments open.
 _MOST_COMPILED, _MOST_GYMNASIUM = 128, 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class Population:
+    """Runs that train as one computation, on one device."""
+
     runs: list[Run]
     device: str
     is_stateless: bool = True  # its environment
 
-    def halves(self) -> list["Piece"]:
-        middle = len(self.runs) // 2
-        return [
-            dataclasses.replace(self, runs=runs)
-            for runs in (self.runs[:middle], self.runs[middle:])
-            if runs
-        ]
+    @property
+    def uses_torch(self) -> bool:
+        return self.device != "cpu" or self.runs[0].settings.uses_torch
 
 
-def populations(runs: Sequence[Run]) -> list[list[Run]]:
-    groups: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        shared = {
-            key: value is None if key in _PER_RUN_IF_SET else value
-            for key, value in defining_values(run.settings).items()
-            if key not in _PER_RUN
-        }
-        groups[repr((shared, run.settings.device, run.settings.checkpoint_seconds))].append(run)
-    return list(groups.values())
+def _what_must_be_shared(run: Run) -> str:
+    shared = {
+        key: value is None if key in _PER_RUN_IF_SET else value
+        for key, value in run.settings.values().items()
+        if key not in _PER_RUN
+    }
+    return repr((shared, run.settings.device, run.settings.checkpoint_seconds))
 
 
 def _trains_alone(settings: Settings, device: str) -> bool:
@@ -62,7 +58,7 @@ def _trains_alone(settings: Settings, device: str) -> bool:
     return is_users or (settings.uses_torch and device == "cpu")
 
 
-def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
+def _largest_population(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
     shared = runs[0].settings
     if _trains_alone(shared, device) or not env.is_stateless:
         return 1
@@ -70,7 +66,7 @@ def _largest_piece(runs: Sequence[Run], env: EnvFacts, device: str) -> int:
     if device != "cpu":
         return max(gpus.find_gpus().free_bytes[device] // 2 // each, 1)
     most = _MOST_COMPILED if env.dynamics else _MOST_GYMNASIUM
-    return max(min(_PIECE_BYTES // each, most), 1)
+    return max(min(_POPULATION_BYTES // each, most), 1)
 
 
 def _bytes_per_run(settings: Settings, env: EnvFacts, device: str) -> int:
@@ -82,28 +78,31 @@ def _bytes_per_run(settings: Settings, env: EnvFacts, device: str) -> int:
     return 4 * (20 * parameter_count(settings, env) + 6 * values)
 
 
-def plan_pieces(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Piece]:
-    pieces, groups, load = [], populations(runs), Counter[str]()
+def populations_of(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[Population]:
+    populations, groups, load = [], grouped(runs, _what_must_be_shared), Counter[str]()
     for group in groups:
         shared = group[0].settings
-        env = envs(shared)
+        env = envs(shared.env, group[0].variables)
         devices = choose_devices(shared, env)
-        count = -(-len(group) // min(_largest_piece(group, env, device) for device in devices))
+        count = -(-len(group) // min(_largest_population(group, env, device) for device in devices))
         places = cores if devices == ["cpu"] else len(devices)
-        # With many populations there is work for every place already, and splitting only adds overhead.
+        # With many groups there is work for every place already, and splitting only adds overhead.
         if count > 1 or len(groups) < 2 * places:
             count = min(count + -count % places, len(group))
-        # Dealt in turn, so that each piece gets its share of the slow settings.
+        # Dealt in turn, so that each gets its share of the slow settings.
         for index in range(count):
             device = min(devices, key=load.__getitem__)
-            pieces.append(Piece(group[index::count], device, env.is_stateless))
+            populations.append(Population(group[index::count], device, env.is_stateless))
             load[device] += 1
-    return pieces
+    return populations
 
 
 def check_devices(runs: Sequence[Run], envs: EnvCatalogue) -> None:
     """Refuse a GPU that is not there, before anything is written."""
-    plan_pieces([run for run in runs if run.settings.device.startswith("cuda")], envs, cores=1)
+    with with_variables(runs[0].variables):
+        populations_of(
+            [run for run in runs if run.settings.device.startswith("cuda")], envs, cores=1
+        )
 
 
 # Multiply-adds for each step, from which a GPU is expected to gain.

@@ -11,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from pgrun.caller import announce, is_quiet
-from pgrun.config.schema import BATCH_SIZES, BUDGETS, Settings, defining_values
-from pgrun.runner.plan import EnvCatalogue
-from pgrun.runner.populations import Piece
+from pgrun.caller import announce, caller
+from pgrun.config.schema import BATCH_SIZES, BUDGETS, UNUSED, Settings
+from pgrun.envs.catalogue import EnvCatalogue
+from pgrun.runner.populations import Population
 from pgrun.store.run import Run, setting_folder
 from pgrun.system.processes import usable_cores
-from pgrun.text import for_shell, shown_path, spelled
+from pgrun.text import counted, for_shell, shown_path, spelled
 from pgrun.training.loop import Progress
 
 _PLAIN_LINE_SECONDS = 10
@@ -27,17 +27,17 @@ _EXTRAS = (
 )  # fmt: skip
 
 
-def resume_command(root: Path) -> str:
-    return f"pgrun resume {for_shell(shown_path(root))}"
+def resume_command(root: Path, runs: Sequence[Run]) -> str:
+    trust = ["--trust"] if any(run.settings.imports() for run in runs) else []
+    return for_shell("pgrun", "resume", shown_path(root), *trust)
 
 
 def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
     """The banner's lines. None leaves a setting out."""
-    env, net, unused = settings.env, settings.net, settings.unused
-    values = defining_values(settings)
+    env, net, values = settings.env, settings.net, settings.identity()
 
     def in_effect(*keys: str) -> dict[str, Any]:
-        return {key: values[key] for key in keys if key.partition(".")[0] not in unused}
+        return {key: values[key] for key in keys if values[key] is not UNUSED}
 
     return {
         "Environment": {
@@ -78,8 +78,8 @@ def _listed(values: Iterable[Any]) -> str:
 
 def banner(runs: Sequence[Run], envs: EnvCatalogue) -> str:
     """Settings that differ between runs show all their values."""
-    samples = {setting_folder(run.path): run.settings for run in runs}.values()
-    facts = [_facts(settings, bool(envs(settings).dynamics)) for settings in samples]
+    samples = {setting_folder(run.path): run for run in runs}.values()
+    facts = [_facts(r.settings, bool(envs(r.settings.env, r.variables).dynamics)) for r in samples]
     lines = []
     for title in facts[0]:
         keys = dict.fromkeys(key for fact in facts for key in fact[title])
@@ -90,11 +90,11 @@ def banner(runs: Sequence[Run], envs: EnvCatalogue) -> str:
             if (any(values) if title == "Extras" else _listed(values))
         ]
         lines.append(f"{title:<12} {' '.join(parts) or 'none'}")
-    shares_episodes = (runs[0].settings.episodes_per_update or 2) > 1
+    first, cores = runs[0].settings, usable_cores(runs[0].settings.cores).count
+    shares_episodes = (first.episodes_per_update or 2) > 1
     is_undeclared = (
-        runs[0].settings.env.stateless is None and not envs(runs[0].settings).is_stateless
+        first.env.stateless is None and not envs(first.env, runs[0].variables).is_stateless
     )
-    cores = usable_cores(runs[0].settings.cores, fresh_process=True).count
     if len(runs) == 1 < cores and shares_episodes and is_undeclared:
         lines.append(
             f"Cores        Using 1 of {cores}. If an episode depends only on its seed and actions, "
@@ -113,8 +113,8 @@ _Bar.set_lock(threading.RLock())
 class Display:
     """A bar on a terminal or in a notebook; otherwise a plain line now and then."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        paths = [run.path for piece in pieces for run in piece.runs]
+    def __init__(self, populations: Sequence[Population]) -> None:
+        paths = [run.path for population in populations for run in population.runs]
         self._rows = {path: row for row, path in enumerate(paths)}
         self._table = np.zeros((4, len(paths)))  # as in Progress
         # Each run's share done and steps, as in its first report.
@@ -122,9 +122,9 @@ class Display:
         self._is_compiling = False
         self._said: set[str] = set()
         self._began = self._printed = time.monotonic()
-        devices = ", ".join(dict.fromkeys(piece.device for piece in pieces))
-        announce(f"Training {len(paths):,} run{'s' * (len(paths) > 1)} on {devices}")
-        is_live = not is_quiet.get() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        devices = ", ".join(dict.fromkeys(population.device for population in populations))
+        announce(f"Training {counted(len(paths), 'run')} on {devices}")
+        is_live = not caller.get().is_quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules)
         self._bar = _Bar(
             total=1, disable=not is_live, leave=False, dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
@@ -143,15 +143,15 @@ class Display:
                 self._bar.write(text, file=sys.stderr)
 
     def note_compiling(self) -> None:
-        if not is_quiet.get():
+        if not caller.get().is_quiet:
             self.say_once("Compiling for a few seconds. Later runs of this kind start at once.")
         self._is_compiling = True
 
     def give_up(self, run: Run) -> None:
         self._table[0, self._rows[run.path]] = 1
 
-    def update(self, piece: Piece, progress: Progress) -> None:
-        rows = [self._rows[run.path] for run in piece.runs]
+    def update(self, population: Population, progress: Progress) -> None:
+        rows = [self._rows[run.path] for run in population.runs]
         self._table[:, rows] = progress
         if self._is_compiling and progress.steps.any():  # that wait says nothing of the speed
             self._at_start[:], self._is_compiling = np.nan, False

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pgrun.caller import announce
+from pgrun.caller import announce, to_stderr
 from pgrun.config.schema import to_dict
+from pgrun.reports.sweep import sum_up
 from pgrun.store.directory import existing
-from pgrun.store.run import EPISODES, UPDATES, Run, Summary
+from pgrun.store.run import EPISODES, UPDATES, Run
 from pgrun.store.tables import COUNTS, Table, read_table
 from pgrun.text import for_shell, number, shown_path
 
@@ -49,43 +49,38 @@ class RunResult:
         }
 
 
-def conclude(
-    root: Path, runs: Sequence[Run], swept: Mapping[Path, dict[str, Any]] | None = None
-) -> list[RunResult]:
-    summaries = [run.read_summary() for run in runs]
+def conclude(root: Path, runs: Sequence[Run], undone: Mapping[Path, str] = {}) -> list[RunResult]:
+    """`undone` says why some runs' further training came to nothing."""
+    results = [_result(run, undone.get(run.path)) for run in runs]
     # Every file is written before anything is printed, so that a closed pipe loses nothing.
-    if len(runs) == 1:
-        text = _sum_up_one(runs[0], summaries[0])
-    else:
-        from pgrun.reports.sweep import sum_up
-
-        text = sum_up(root, runs, plot=runs[0].settings.plot) + "\n"
-
-    results = [
-        RunResult(
-            run.path, s.status, s.seed, s.episodes, s.steps, s.final_return, s.seconds, s.error,
-            to_dict(run.settings), dict((swept or {}).get(run.path, {})),
-        )
-        for run, s in zip(runs, summaries, strict=True)
-    ]  # fmt: skip
+    text = _sum_up_one(runs[0]) if len(runs) == 1 else f"{sum_up(root, runs)}\n"
     announce(f"{text}Directory    {shown_path(root)}")
     announce(f"Curves       tensorboard --logdir {for_shell(shown_path(root))}")
     for result in results:
         if result.status != "finished":
             reason = result.error or "It did not finish; pgrun resume continues it."
-            print(f"FAILED {shown_path(result.directory)}: {reason}", file=sys.stderr)
+            to_stderr(f"FAILED {shown_path(result.directory)}: {reason}")
     return results
 
 
-def _sum_up_one(run: Run, summary: Summary) -> str:
-    if summary.final_return is None:
+def _result(run: Run, error: str | None) -> RunResult:
+    summary = run.read_summary()
+    return RunResult(
+        run.path, "failed" if error else summary.status, summary.seed, summary.episodes, summary.steps,
+        summary.final_return, summary.seconds, error or summary.error, to_dict(run.settings),
+        dict(run.record.swept),
+    )  # fmt: skip
+
+
+def _sum_up_one(run: Run) -> str:
+    if (summary := run.read_summary()).final_return is None:
         return ""
     if run.settings.plot:
-        from pgrun.reports.figures import draw_run
+        from pgrun.reports.figures import draw_run  # which needs Matplotlib
 
         draw_run(run)
-    is_solved = summary.has_reached(run.settings.env.solved_at)
+    solved = " (solved)" if summary.has_reached(run.settings.env.solved_at) else ""
     return (
-        f"Result       final_return {number(summary.final_return)}{' (solved)' * is_solved} after "
+        f"Result       final_return {number(summary.final_return)}{solved} after "
         f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training\n"
     )

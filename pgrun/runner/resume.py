@@ -1,130 +1,193 @@
-"""`pgrun resume DIR [episodes=N] [device=cpu] [hydra/launcher=...]`"""
+"""`pgrun resume`: open a directory's runs, apply the changes, and execute them."""
 
-import argparse
-import contextvars
 import dataclasses
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from hydra.core.utils import env_override
+from msgspec.structs import replace
 
+from pgrun.caller import announce, notify
 from pgrun.config.checks import check
-from pgrun.config.compose import literal, typed_settings
-from pgrun.config.schema import BUDGETS, defining_values, to_dict
+from pgrun.config.schema import BUDGETS, Budget, parse_settings, to_dict
+from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.errors import UsageError
-from pgrun.plugins.digests import check_variables
+from pgrun.plugins.digests import CODE, DATA, Digests, check_variables, learner_digests
 from pgrun.plugins.imports import check_trust
-from pgrun.runner import study
-from pgrun.runner.plan import EnvCatalogue
+from pgrun.runner.execute import execute
+from pgrun.runner.origin import with_origins
+from pgrun.runner.populations import check_devices
+from pgrun.runner.progress import banner
 from pgrun.runner.results import RunResult, conclude
 from pgrun.store import backup, directory
 from pgrun.store.checkpoint import read_checkpoint
-from pgrun.store.files import refuse_linked_folder
-from pgrun.store.logs import check_logs, refuse_linked_logs
+from pgrun.store.files import StorageError
+from pgrun.store.locks import holding, refuse_if_live
+from pgrun.store.logs import logs_at
 from pgrun.store.results import list_earlier_results
-from pgrun.store.run import CONFIG, Run, differing_keys, read_run
-from pgrun.text import for_shell, say, shown_path
+from pgrun.store.run import CHECKPOINT, CONFIG, SUMMARY, EarlierBudget, Run, read_run
+from pgrun.text import for_shell, shown_path, spelled
 
 _CHANGEABLE = (*BUDGETS, "stop_at", "device", "cores", "checkpoint_seconds", "plot")
 
 
-def resume(options: argparse.Namespace) -> list[RunResult]:
-    root = directory.existing(options.directory)
-    for_hydra = [a for a in options.settings if a.lstrip("+").startswith(("hydra/", "hydra."))]
-    arguments = [argument for argument in options.settings if argument not in for_hydra]
-    changes = _changes(arguments)
+class Executor(Protocol):
+    """Where the runs train, if that is not simply here."""
+
+    def check(self, runs: Sequence[Run], envs: EnvCatalogue) -> None: ...
+
+    def execute(self, runs: Sequence[Run], envs: EnvCatalogue) -> None: ...
+
+
+def resume(
+    root: Path, changes: Mapping[str, Any], trust: bool, launcher: Executor | None = None
+) -> list[RunResult]:
+    for key in changes.keys() - _CHANGEABLE:
+        raise UsageError(f"Resuming cannot change {key}. It can change {', '.join(_CHANGEABLE)}.")
     if not directory.holds_work(root):
         raise UsageError(f"{root} holds no pgrun run.")
-    if not changes and (command := study.unfinished_command(root)):
-        if options.trust:
-            return _continue_study(root, [*command, *for_hydra])
-        say(
-            "This finishes only the trials that have started. For the rest, add --trust, which runs the "
-            f"command in {shown_path(root / study.RECORD)} and any code that it names."
-        )
-
-    with directory.holding(root):
-        directory.refuse_if_live(root)
+    with holding(root):
+        refuse_if_live(root)
         directory.finish_laying_out(root)
-        before = directory.find_runs(root)
-        runs = [
-            Run(run.path, typed_settings(to_dict(run.settings) | changes, arguments))
-            for run in before
-        ]
-        unfinished, envs = [run for run in runs if not run.is_finished], EnvCatalogue()
-        if changes.keys() & BUDGETS:
-            for old, new in zip(before, runs, strict=True):
-                _refuse_smaller_budget(old, new)
-        for run in unfinished:
-            check_trust(run.settings, run.path, options.trust)
-            check_variables(run.read_summary().sources, run.path)
-            check(run.settings, envs(run.settings))
-            refuse_linked_logs(run.path)
-            _check_checkpoint(run)
-
+        before, envs = directory.find_runs(root), EnvCatalogue()
+        runs = {run.path: _changed(run, changes) for run in before}
+        unfinished = [run for run in runs.values() if not run.is_finished]
         if not unfinished:
-            say(
+            announce(
                 "Every run has finished. To train further, give a larger budget, such as episodes=N."
             )
-            _settle(runs)
-            return conclude(root, runs)
+            return conclude(root, before, _settle(before))
 
-        from pgrun.runner.populations import check_devices
-        from pgrun.runner.progress import resume_command
+        for run in unfinished:
+            check_trust(run.settings, run.path, trust)
+        unfinished = [reopened(run, envs) for run in unfinished]
+        runs |= {run.path: run for run in unfinished}
+        # One that has not started will start from whatever `init.from` holds now.
+        waiting = with_origins([run for run in unfinished if not run.has_checkpoint], envs)
+        runs |= {run.path: run for run in waiting}
+        unfinished = [runs[run.path] for run in unfinished]
+        (launcher.check if launcher else check_devices)(unfinished, envs)
 
-        if for_hydra:
-            refuse_linked_folder(root / ".submitit")
-        else:
-            check_devices(unfinished, envs)
-        for folder in {root, *(run.path for run in runs)}:
+        for folder in {root, *runs}:
             list_earlier_results(folder)
         try:
             _back_up(before, unfinished)
             # The finished too, or a report would tell them apart. This also updates the format.
-            directory.lay_out(root, runs if changes else unfinished)
-            _train(root, unfinished, envs, for_hydra)
+            directory.lay_out(root, list(runs.values()) if changes else unfinished)
+            announce(banner(unfinished, envs))
+            _explain_rate(before, runs)
+            if launcher:
+                launcher.execute(unfinished, envs)
+            else:
+                execute(root, unfinished, envs)
         except Exception as error:
-            directory.refuse_if_live(root)  # a launcher's jobs may have outlived it
-            if _settle(unfinished) and str(error).endswith(resume_command(root)):
-                raise UsageError(f"{error} {for_shell(*arguments)}") from None
+            refuse_if_live(root)  # a launcher's jobs may have outlived it
+            if _settle(unfinished) and isinstance(error, StorageError):  # which ends with a command
+                again = (f"{key}={spelled(value)}" for key, value in changes.items())
+                raise UsageError(f"{error} {for_shell(*again)}") from None
             raise
         undone = _settle(unfinished)
         if changes and len(undone) == len(unfinished):  # nothing came of them, so no run keeps them
-            runs = before
             directory.lay_out(root, [run for run in before if run.path not in undone])
-        return _conclude(root, runs, undone)
+        return conclude(root, list(map(read_run, runs)) if undone else list(runs.values()), undone)
 
 
-def _continue_study(root: Path, arguments: Sequence[str]) -> list[RunResult]:
-    from pgrun.cli.options import train_parser
-    from pgrun.runner.train import train
+def _changed(run: Run, changes: Mapping[str, Any]) -> Run:
+    if not changes:
+        return run
+    tree = to_dict(run.settings)
+    if any(changes.get(unit) for unit in BUDGETS):  # which replaces the whole budget
+        tree |= dict.fromkeys(BUDGETS)
+    settings, summary = parse_settings(tree | dict(changes)), run.read_summary()
+    for unit, amount in settings.budget.items():
+        if amount < min(reached := getattr(summary, unit), run.settings.budget.get(unit, reached)):
+            raise UsageError(
+                f"{unit}={amount} is a total, and {run.path} has already reached {reached}."
+            )
+    changed = dataclasses.replace(run, settings=settings)
+    return _extended(changed, run.settings.budget, run.is_finished) if summary.episodes else changed
 
-    with directory.holding(root):
-        directory.refuse_if_live(root)
-    options = train_parser().parse_intermixed_args([*arguments, f"output_dir={literal(root)}"])
-    context = contextvars.copy_context()
-    context.run(study.is_resuming.set, True)
-    return context.run(train, options, fresh_process=True)
+
+def _extended(run: Run, earlier: Budget, was_spent: bool) -> Run:
+    """With a record of the budget that it has trained under, if that was another."""
+    budgets = run.record.earlier_budgets
+    if earlier in (run.settings.budget, *(one.budget for one in budgets)):
+        return run
+    record = replace(run.record, earlier_budgets=[*budgets, EarlierBudget(earlier, was_spent)])
+    return dataclasses.replace(run, record=record)
 
 
-def _train(root: Path, runs: Sequence[Run], envs: EnvCatalogue, for_hydra: Sequence[str]) -> None:
-    from pgrun.runner.execute import train_runs
-    from pgrun.runner.progress import banner
-    from pgrun.system.processes import usable_cores
+def _explain_rate(before: Sequence[Run], now: Mapping[Path, Run]) -> None:
+    for earlier in before:
+        run, summary = now[earlier.path], earlier.read_summary()
+        if run.settings.lr_decay and run.record.earlier_budgets != earlier.record.earlier_budgets:
+            used = max(
+                getattr(summary, unit) / amount for unit, amount in run.settings.budget.items()
+            )
+            notify(
+                f"With lr_decay, the rate now follows the new budget: it goes on from {max(1 - used, 0):.0%} "
+                "of its first value. Such a run differs from one that had this budget from the start, "
+                "so reports give it a row of its own."
+            )
+            return
 
-    say(banner(runs, envs))
-    if for_hydra:
-        from pgrun.cli.launched import resume_with_launcher
 
-        # Launchers start jobs with `python -m`, which would import from the working directory.
-        # Users' own code may start scripts that rely on that.
-        is_trusted = any(run.settings.imports() for run in runs)
-        with env_override({} if is_trusted else {"PYTHONSAFEPATH": "1"}):
-            resume_with_launcher(root, runs, for_hydra)
-    else:
-        train_runs(root, runs, envs, usable_cores(runs[0].settings.cores, fresh_process=True))
+def reopened(run: Run, envs: EnvCatalogue) -> Run:
+    """A run that was laid out earlier, checked, and with its record brought up to date."""
+    check_variables(run.record.task, run.path)
+    env, summary = envs(run.settings.env, run.variables), run.read_summary()
+    check(run.settings, env)
+    checkpoint = read_checkpoint(run.path) if run.has_checkpoint else None
+    logs_at(run.path, checkpoint)
+    if checkpoint:
+        then, now = checkpoint.settings.values(), run.settings.values()
+        for key in checkpoint.settings.differences(run.settings):
+            if key not in _CHANGEABLE:
+                raise UsageError(
+                    f"{run.path / CONFIG} has {key}={now.get(key)}, but the checkpoint was trained with "
+                    f"{key}={then.get(key)}. Undo the edit, or start a new run."
+                )
+        # The budget may have been edited in config.yaml.
+        run = _extended(run, checkpoint.settings.budget, summary.status == "finished")
+    elif summary.episodes and summary.status != "failed":  # a failed run may never have had one
+        raise UsageError(
+            f"{run.path} has trained for {summary.episodes:,} episodes, but its {CHECKPOINT} is gone. "
+            f"Restore it, or delete {SUMMARY} too, to train from the start and replace the logs."
+        )
+    return _with_digests(run, env.digests, learner_digests(run.settings, env.digests))
+
+
+def with_present_code(run: Run, envs: EnvCatalogue) -> Run:
+    """Not its files, which an earlier job of the same sweep may have written to."""
+    check(run.settings, env := envs(run.settings.env))
+    task, learner = (
+        {key: digest for key, digest in digests.items() if key.startswith(CODE)}
+        for digests in (env.digests, learner_digests(run.settings, env.digests))
+    )
+    return _with_digests(run, task, learner)
+
+
+def _with_digests(run: Run, task: Digests, learner: Digests) -> Run:
+    """A run that has started keeps each version that it has trained with."""
+    record, changes = run.record, list(run.record.changes)
+    earlier = record.task | record.learner if run.has_checkpoint else {}
+
+    def continued(key: str, digest: str) -> str:
+        if (versions := earlier.get(key, digest)).endswith(digest):
+            return versions
+        name = key.removeprefix(CODE).removeprefix(DATA)
+        changes.append(f"{name} changed after episode {run.read_summary().episodes}")
+        notify(
+            f"The {'code' if key.startswith(CODE) else 'data'} of {name} has changed since the checkpoint. "
+            "Training goes on with the new version, and summary.json records that."
+        )
+        return f"{versions}>{digest}"
+
+    task = record.task | {key: continued(key, digest) for key, digest in task.items()}
+    learner = record.learner | {key: continued(key, digest) for key, digest in learner.items()}
+    return dataclasses.replace(
+        run, record=replace(record, task=task, learner=learner, changes=changes)
+    )
 
 
 def _back_up(before: Sequence[Run], unfinished: Sequence[Run]) -> None:
@@ -154,51 +217,3 @@ def _settle(runs: Sequence[Run]) -> dict[Path, str]:
                 f"{reason}. The run was restored to its earlier, finished state{kept}."
             )
     return undone
-
-
-def _conclude(root: Path, runs: Sequence[Run], undone: Mapping[Path, str]) -> list[RunResult]:
-    results = conclude(root, [read_run(run.path) if run.path in undone else run for run in runs])
-    for path, error in undone.items():
-        print(f"FAILED {shown_path(path)}: {error}", file=sys.stderr)
-    return [
-        dataclasses.replace(result, status="failed", error=undone[result.directory])
-        if result.directory in undone
-        else result
-        for result in results
-    ]
-
-
-def _changes(arguments: Sequence[str]) -> dict[str, Any]:
-    changes = {}
-    for argument in arguments:
-        key, _, value = argument.partition("=")
-        if key not in _CHANGEABLE:
-            raise UsageError(
-                f"Resuming cannot change {key}. It can change {', '.join(_CHANGEABLE)}."
-            )
-        changes[key] = None if value.lower() in ("null", "") else value  # the schema reads the rest
-    return changes
-
-
-def _refuse_smaller_budget(old: Run, new: Run) -> None:
-    summary = old.read_summary()
-    for kind in BUDGETS:
-        budget, reached = getattr(new.settings, kind), getattr(summary, kind)
-        if budget and budget < min(reached, getattr(old.settings, kind) or reached):
-            raise UsageError(
-                f"{kind}={budget} is a total, and {old.path} has already reached {reached}."
-            )
-
-
-def _check_checkpoint(run: Run) -> None:
-    if not run.has_checkpoint:
-        return
-    checkpoint = read_checkpoint(run.path)
-    check_logs(run.path, checkpoint)
-    then, now = defining_values(checkpoint.settings), defining_values(run.settings)
-    for key in differing_keys(checkpoint.settings, run.settings):
-        if key not in _CHANGEABLE:
-            raise UsageError(
-                f"{run.path / CONFIG} has {key}={now.get(key)}, but the checkpoint was trained with "
-                f"{key}={then.get(key)}. Undo the edit, or start a new run."
-            )

@@ -1,17 +1,17 @@
-"""Train one piece, in whichever process this is."""
+"""Train one population, in whichever process this is."""
 
 import contextlib
-import dataclasses
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core.errors import NumbaError
 
-from pgrun.caller import notices_to
+from pgrun.caller import called
 from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout
 from pgrun.kernels.link import on_first_compile
@@ -19,11 +19,12 @@ from pgrun.kernels.threads import Threads
 from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.network import Architecture
-from pgrun.runner.populations import Piece
+from pgrun.runner.populations import Population
 from pgrun.store.files import StorageError
+from pgrun.system.pool import Send
 from pgrun.system.processes import Child, Cores
-from pgrun.training.loop import Loop, Progress
-from pgrun.training.population import Population
+from pgrun.training.learner import Learner
+from pgrun.training.loop import Loop
 from pgrun.updates.optimisers import Optimiser, norms
 
 
@@ -31,54 +32,46 @@ class Compiling:
     pass
 
 
-@dataclasses.dataclass(frozen=True)
-class Ended:
-    error: str | None = None
+class Failure(NamedTuple):
+    error: str
     trace: str | None = None
     stops_everything: bool = False  # no run is at fault, and none could go on
 
 
-Message = Progress | Compiling | Ended | str  # which is a notice
-
-
-def train_piece(piece: Piece, cores: Cores, stop: Any, send: Callable[[Message], None]) -> Ended:
-    uses_torch = piece.device != "cpu" or piece.runs[0].settings.uses_torch
+def train_population(stop: Any, population: Population, cores: Cores, send: Send) -> Failure | None:
+    """It sends its `Progress`, its notices, and word that it is `Compiling`."""
+    runs, uses_torch = population.runs, population.uses_torch
     try:
         with (
             repeatable_numerics(uses_torch),
-            notices_to(send),
-            head_start(Cores() if uses_torch else cores) as start_compiling,
+            called(take_notice=functools.cache(send)),  # each once
+            _head_start(Cores() if uses_torch else cores) as start_compiling,
             on_first_compile(lambda: send(Compiling())),
             on_first_compile(start_compiling),
         ):
-            population = Population([run.settings for run in piece.runs], piece.device, cores)
-            with contextlib.closing(population):
-                Loop(piece.runs, population, stop, send).train()
+            learner = Learner([run.settings for run in runs], population.device, cores)
+            with contextlib.closing(learner):
+                Loop(runs, learner, stop, send).train()
     except UsageError as error:
-        return Ended(str(error), stops_everything=isinstance(error, StorageError))
+        return Failure(str(error), stops_everything=isinstance(error, StorageError))
     except SystemExit as error:
-        return Ended(f"Your code called sys.exit({error.code!r}).", traceback.format_exc())
+        return Failure(f"Your code called sys.exit({error.code!r}).", traceback.format_exc())
     except Exception as error:
         headline = f"{type(error).__name__}: {error}".partition("\n")[0]
         if uses_torch and isinstance(error, sys.modules["torch"].AcceleratorError):
             # That leaves the GPU unusable to this process.
-            return Ended(f"The GPU failed: {headline}.", stops_everything=True)
+            return Failure(f"The GPU failed: {headline}.", stops_everything=True)
         hints = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
         if isinstance(error, NumbaError):
             hints.append(
                 "Numba cannot compile the dynamics. Run them as Python with env.compiled=false."
             )
-        return Ended(". ".join([headline, *hints]), traceback.format_exc())
-    return Ended()
-
-
-def serve(pipe: Connection, stop: Any) -> None:
-    for piece, cores in iter(pipe.recv, None):
-        pipe.send(train_piece(piece, cores, stop, pipe.send))
+        return Failure(". ".join([headline, *hints]), traceback.format_exc())
+    return None
 
 
 @contextlib.contextmanager
-def head_start(cores: Cores) -> Iterator[Callable[[], None]]:
+def _head_start(cores: Cores) -> Iterator[Callable[[], None]]:
     """Yields a function that has a spare core compile the kernels that learn, on a first run.
 
     The two meet only in the cache on disk. If the other is late or fails, this one compiles them.

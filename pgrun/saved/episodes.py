@@ -13,7 +13,8 @@ from pgrun.plugins.generators import repeatable_numerics
 from pgrun.reports import statistics
 from pgrun.rollout.base import Request
 from pgrun.rollout.batch import find_faults
-from pgrun.saved.restore import Saved, restore, rollout_for
+from pgrun.saved.restore import restore, rollout_for
+from pgrun.store.checkpoint import Checkpoint
 from pgrun.system.processes import Cores
 from pgrun.text import shown_path
 
@@ -66,8 +67,10 @@ class Spread(NamedTuple):
         return cls(float(values.mean()), std, None if np.isnan(bounds[0]) else bounds.tolist())
 
 
-def play_policy(saved: Saved, env: EnvFacts, episodes: int, greedy: bool, cores: Cores) -> Outcomes:
-    settings, returns, info = saved.run.settings, [], []
+def play_policy(
+    saved: Checkpoint, env: EnvFacts, episodes: int, greedy: bool, cores: Cores
+) -> Outcomes:
+    settings, returns, info = saved.settings, [], []
     at_once = min(
         _VALUES_AT_ONCE // (env.values_per_step * env.likely_length) + 1, _EPISODES_AT_ONCE
     )
@@ -79,7 +82,7 @@ def play_policy(saved: Saved, env: EnvFacts, episodes: int, greedy: bool, cores:
             count = min(at_once, episodes - done)
             played = rollout.play(Request.for_one_run(TESTING, settings.seed, done, count))
             if faults := find_faults(played, np.zeros(1), np.array([done])):
-                raise UsageError(f"{shown_path(saved.run.path)}: {faults[0]}")
+                raise UsageError(f"{shown_path(saved.path)}: {faults[0]}")
             returns.append(played.episode_returns)
             info.append(played.info)
     return Outcomes.of(env, np.concatenate(returns), np.concatenate(info))

@@ -18,10 +18,10 @@ Row = dict[str, str]
 def describe(root: Path, results: Sequence[Evaluation], failed: Sequence[Path]) -> str:
     settings = {
         folder: [*own]
-        for folder, own in itertools.groupby(results, lambda one: setting_folder(one.directory))
+        for folder, own in itertools.groupby(results, lambda one: setting_folder(one.run.path))
     }
     by_run = [
-        {"run": _label(root, one.directory), "trained episodes": f"{one.trained_episodes:,}"}
+        {"run": _label(root, one.run.path), "trained episodes": f"{one.trained_episodes:,}"}
         | _cells([one.policy])
         for one in results
     ]

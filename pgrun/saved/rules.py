@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import ENDLESS_STEPS, Plugin
+from pgrun.config.schema import ENDLESS_STEPS
 from pgrun.envs.actions import ActionAdapter
 from pgrun.envs.catalogue import EnvFacts, is_known_stateless
 from pgrun.envs.instance import Instance
@@ -16,11 +15,11 @@ from pgrun.envs.making import layers
 from pgrun.envs.observations import as_number
 from pgrun.errors import UsageError
 from pgrun.kernels.randomness import TESTING, derived_seed
-from pgrun.plugins.generators import repeatable_numerics, seed_globals, with_own_generators
+from pgrun.plugins.generators import repeatable_numerics, saved_globals, seed_globals
 from pgrun.plugins.imports import locate
 from pgrun.rollout.base import Request, endless_episode, episode_keys
 from pgrun.saved.episodes import Outcomes
-from pgrun.saved.restore import Saved
+from pgrun.store.checkpoint import Checkpoint
 
 Given = str | Callable[[Any], Any]  # "random", a function, or its name
 
@@ -35,28 +34,30 @@ class Rule(NamedTuple):
             return cls(getattr(given, "__name__", type(given).__name__), given)
         if given == "random":
             return cls(given, None)
-        if not {":", "."} & {*given} or not callable(function := locate(Plugin(target=given))):
+        if not {":", "."} & {*given} or not callable(function := locate(given)):
             raise UsageError(
                 f"Cannot evaluate against {given}. Name random, or a function, as in my_rules:reorder."
             )
         return cls(given, function)
 
 
-def rules_of(given: Sequence[Given]) -> list[Rule]:
+def rules_of(given: Iterable[Given]) -> list[Rule]:
     """With names that differ, even for several lambdas."""
     rules: list[Rule] = []
-    for rule in map(Rule.of, dict.fromkeys(given)):
+    for rule in map(
+        Rule.of, {one if isinstance(one, str) else id(one): one for one in given}.values()
+    ):
         is_taken = any(other.name == rule.name for other in rules)
         rules.append(rule._replace(name=f"{rule.name} {len(rules) + 1}") if is_taken else rule)
     return rules
 
 
-def play_rule(rule: Rule, saved: Saved, env: EnvFacts, episodes: int) -> Outcomes:
+def play_rule(rule: Rule, saved: Checkpoint, env: EnvFacts, episodes: int) -> Outcomes:
     """On the episodes that `play_policy` plays: the environment gets the same seeds, in the same order."""
-    settings, results = saved.run.settings, []
+    settings, results = saved.settings, []
     with (
         repeatable_numerics(settings.uses_torch),
-        contextlib.closing(Instance(settings, env, saved.environment.get("state"))) as instance,
+        contextlib.closing(Instance(settings, env, saved.environment_state)) as instance,
     ):
         player = _RulePlayer(rule, env, instance)
         request = Request.for_one_run(TESTING, settings.seed, 0, episodes)
@@ -78,26 +79,25 @@ class _RulePlayer:
 
     def play(self, env_key: int, action_key: int) -> list[float]:
         """The episode's return, then its logged values."""
+        instance, env, rewards = self._instance, self._env, list[float]()
         self._space.seed(action_key >> 33)
-        turns = self._turns(env_key)
-        for t, turn in enumerate(with_own_generators(turns) if self._is_guarded else turns):
-            if self._is_guarded or (self._rule.function and not t):
+        observation, info = instance.reset(env_key)
+        for t in range(env.max_episode_steps or ENDLESS_STEPS):
+            allowed = instance.mask(observation, info) if env.has_mask else None
+            put_back = saved_globals() if self._is_guarded else None
+            if put_back or (self._rule.function and not t):
                 seed_globals(derived_seed(action_key, TESTING, t))
-            self._action = self._choose(*turn)
-        return self._result
-
-    def _turns(self, key: int) -> Iterator[tuple[Any, np.ndarray | None]]:
-        instance, limit, rewards = self._instance, self._env.max_episode_steps, []
-        observation, info = instance.reset(key)
-        for t in itertools.count(1):
-            yield observation, instance.mask(observation, info) if self._env.has_mask else None
-            observation, reward, terminated, truncated, info = instance.env.step(self._action)
+            action = self._choose(observation, allowed)
+            if put_back:
+                put_back()
+            observation, reward, terminated, truncated, info = instance.env.step(action)
             rewards.append(as_number(reward))
-            if terminated or truncated or t == limit:
+            if terminated or truncated:
                 break
-            if t == ENDLESS_STEPS and not limit:
+        else:
+            if not env.max_episode_steps:
                 raise endless_episode()
-        self._result = [instance.episode_return(rewards), *instance.read_info(info)]
+        return [instance.episode_return(rewards), *instance.read_info(info)]
 
     def _choose(self, observation: Any, allowed: np.ndarray | None) -> Any:
         if self._rule.function:

@@ -18,8 +18,8 @@ from pgrun.plugins.generators import repeatable_numerics
 from pgrun.plugins.imports import check_trust
 from pgrun.policy.normaliser import CLIP
 from pgrun.policy.torch_distribution import Distribution
-from pgrun.saved.restore import Saved, open_only_run, restore
-from pgrun.store.run import Run
+from pgrun.saved.restore import only_run, restore
+from pgrun.store.checkpoint import Checkpoint, read_checkpoint
 
 
 class TrainedPolicy(nn.Module):
@@ -34,7 +34,7 @@ class TrainedPolicy(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, saved: Saved, facts: EnvFacts, env: dict[str, Any]) -> None:
+    def __init__(self, saved: Checkpoint, facts: EnvFacts, env: dict[str, Any]) -> None:
         super().__init__()
         with repeatable_numerics():
             policy = restore(saved, facts)
@@ -109,13 +109,14 @@ class TrainedPolicy(nn.Module):
 
 
 def load_policy(directory: str | os.PathLike[str], which: str, trust: bool) -> TrainedPolicy:
-    saved = open_only_run(directory, which, trust=True)  # it imports nothing; the check is below
-    settings, spaces = saved.run.settings, saved_spaces(saved.spaces)
+    saved = read_checkpoint(only_run(directory)).choose(which)
+    settings, spaces = saved.settings, saved_spaces(saved.spaces)
     needed = _for_acting(settings, keeps_env=not spaces)
-    check_trust(needed, saved.run.path, trust)
+    check_trust(needed, saved.path, trust)
     facts = facts_from_spaces(spaces, settings.env) if spaces else inspect_env(settings.env)
-    acting = dataclasses.replace(saved, run=Run(saved.run.path, needed))
-    return TrainedPolicy(acting, facts, to_dict(settings)["env"])
+    return TrainedPolicy(
+        dataclasses.replace(saved, settings=needed), facts, to_dict(settings)["env"]
+    )
 
 
 def _for_acting(settings: Settings, keeps_env: bool) -> Settings:

@@ -16,7 +16,6 @@ from pgrun.envs.catalogue import inspect_env
 from pgrun.errors import UsageError
 from pgrun.estimator.baselines import BASELINES
 from pgrun.estimator.baselines.base import Context
-from pgrun.estimator.estimator import Estimator
 from pgrun.estimator.weights import step_weights
 from pgrun.kernels.randomness import ANALYSIS
 from pgrun.plugins.generators import repeatable_numerics
@@ -25,11 +24,12 @@ from pgrun.reports import statistics
 from pgrun.reports.figures import COLOURS, rendered, styled
 from pgrun.rollout.base import Request, Rollout, episodes_per_start
 from pgrun.rollout.batch import Batch
-from pgrun.saved.restore import Saved, open_only_run, restore, rollout_for
-from pgrun.store.checkpoint import MID_TRAINING
+from pgrun.saved.restore import only_run, open_policy, restore, rollout_for
+from pgrun.store.checkpoint import MID_TRAINING, Checkpoint
 from pgrun.store.results import write_result
 from pgrun.system.processes import usable_cores
 from pgrun.text import csv_bytes, shown_path, table
+from pgrun.training.learner import make_estimator
 
 Estimate = tuple[float, float, float]  # a value and its 95% interval
 
@@ -49,11 +49,11 @@ class Noise:
     agreement: Estimate
 
 
-def show_noise(saved: Saved, results: Sequence[Noise], batches: int, batch_size: int) -> None:
-    settings, folder = saved.run.settings, saved.run.path
+def show_noise(saved: Checkpoint, results: Sequence[Noise], batches: int, batch_size: int) -> None:
+    settings, folder = saved.settings, saved.path
     title = (
         f"{settings.env.id}, gamma={settings.gamma:g}, "
-        f"the policy after {saved.snapshot.episodes:,} episodes: "
+        f"the policy after {saved.episodes:,} episodes: "
         f"{batches} gradients of {batch_size} episodes each"
     )
     columns = [f"{name}{part}" for name in _MEASURES for part in ("", "_low", "_high")]
@@ -122,17 +122,17 @@ _MAX_VALUES = 1_000_000_000
 def compare_estimators(
     directory: str, batches: int, batch_size: int, checkpoint: str | None, trust: bool
 ) -> None:
-    saved = open_only_run(directory, checkpoint or MID_TRAINING, trust)
-    if batch_size % (group := saved.run.settings.group_size or 1):
+    saved = open_policy(only_run(directory), checkpoint or MID_TRAINING, trust)
+    if batch_size % (group := saved.settings.group_size or 1):
         raise UsageError(f"--batch-size must be a multiple of the run's group_size, {group}.")
-    with repeatable_numerics(saved.run.settings.uses_torch):
+    with repeatable_numerics(saved.settings.uses_torch):
         results = measure(saved, batches, batch_size)
     show_noise(saved, results, batches, batch_size)
 
 
-def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
-    settings = replace(saved.run.settings, update="batch")  # the policy and the critic stand still
-    env, cores = inspect_env(settings.env), usable_cores(None, fresh_process=True)
+def measure(saved: Checkpoint, batches: int, batch_size: int) -> list[Noise]:
+    settings = replace(saved.settings, update="batch")  # the policy and the critic stand still
+    env, cores = inspect_env(settings.env), usable_cores()
     policy, backend = restore(saved, env, cores.count), Backend(settings, "cpu", cores.count)
     _check_size(batches * policy.network.parameters.size, "gradients")
     with contextlib.closing(rollout_for(saved, policy, env, cores)) as rollout:
@@ -141,9 +141,9 @@ def measure(saved: Saved, batches: int, batch_size: int) -> list[Noise]:
 
     reference, results, gamma = None, [], np.array([settings.gamma])
     for name, variant, kinds in _variants(settings, env.observation_size):
-        estimator = Estimator(Context([variant], policy, env.max_episode_steps, backend))
+        estimator = make_estimator(Context([variant], policy, env.max_episode_steps, backend))
         learns = bool(estimator.baseline.state())
-        for batch in fitting * _FITTING_PASSES * learns:
+        for batch in fitting * _FITTING_PASSES if learns else ():
             estimator.fit(batch, estimator.estimate(batch).returns)
         estimates = [estimator.estimate(batch) for batch in measured]
         for kind in kinds:

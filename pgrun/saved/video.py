@@ -18,12 +18,13 @@ from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request
 from pgrun.rollout.gym_player import EpisodeQueue, make_player
-from pgrun.saved.restore import Saved, restore
+from pgrun.saved.restore import restore
+from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.files import writing
 from pgrun.text import shown_path
 
 
-def record(saved: Saved, greedy: bool, path: Path) -> None:
+def record(saved: Checkpoint, greedy: bool, path: Path) -> None:
     """The evaluation's first episode."""
     if path.suffix not in (".gif", ".mp4"):
         raise UsageError(f"--video {path.name} must end in .gif or .mp4.")
@@ -35,7 +36,7 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
         _check_ffmpeg()
     for variable in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(variable, "dummy")  # frames need neither a window nor sound
-    settings = saved.run.settings
+    settings = saved.settings
     env = inspect_env(settings.env)
     writer: Any = None
 
@@ -66,7 +67,7 @@ def record(saved: Saved, greedy: bool, path: Path) -> None:
     player = make_player(settings, env, Sampler(env.actions.options, env.actions.mapping, greedy))
     with contextlib.ExitStack() as stack:
         stack.enter_context(repeatable_numerics(settings.uses_torch))
-        instance = Instance(settings, env, saved.environment.get("state"), render_mode="rgb_array")
+        instance = Instance(settings, env, saved.environment_state, render_mode="rgb_array")
         stack.callback(instance.close)
         instance.env = Filmed(instance.env)
         try:

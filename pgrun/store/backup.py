@@ -6,8 +6,17 @@ from pathlib import Path
 
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.directory import new_directory
-from pgrun.store.files import plain_file, refuse_linked_folder, write_whole, writing
-from pgrun.store.run import CHECKPOINT, CONFIG, EPISODES, EVENTS, SUMMARY, UPDATES, own_events
+from pgrun.store.files import refuse_link, refuse_linked_folder, write_whole, writing
+from pgrun.store.run import (
+    CHECKPOINT,
+    CONFIG,
+    EPISODES,
+    EVENTS,
+    RECORD,
+    SUMMARY,
+    UPDATES,
+    own_events,
+)
 
 _BACKUP, _PARTIAL, _FAILED = ".pgrun-finished", ".pgrun-finished.partial", ".failed-resume"
 _HIDDEN_EVENTS = ".pgrun-events"  # or TensorBoard would show the backup as a run
@@ -45,7 +54,8 @@ def restore(folder: Path) -> Path | None:
     """Returns the run directory where any further training has been kept."""
     backup, attempt = folder / _BACKUP, None
     refuse_linked_folder(backup)
-    finished = [name for name in _files_in(backup) if plain_file(_path(backup, name))]
+    for name in (finished := _files_in(backup)):
+        refuse_link(_path(backup, name))
     if has_trained_since(folder):
         _copy(folder, attempt := new_directory(folder / _FAILED))
     with writing(folder):
@@ -57,13 +67,13 @@ def restore(folder: Path) -> Path | None:
 
 
 def _episodes(folder: Path) -> int:
-    return read_checkpoint(folder).counts[0] if (folder / CHECKPOINT).exists() else 0
+    return read_checkpoint(folder).episodes if (folder / CHECKPOINT).exists() else 0
 
 
 def _files_in(folder: Path) -> list[str]:
     """The checkpoint comes first, since an earlier one fits later logs, but not the reverse."""
     present = [name.replace(_HIDDEN_EVENTS, EVENTS) for name in os.listdir(folder)]
-    ordered = (CHECKPOINT, EPISODES, UPDATES, *own_events(present), SUMMARY, CONFIG)
+    ordered = (CHECKPOINT, EPISODES, UPDATES, *own_events(present), SUMMARY, RECORD, CONFIG)
     return [name for name in ordered if name in present]
 
 

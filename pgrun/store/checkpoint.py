@@ -1,10 +1,11 @@
 """checkpoint.safetensors: all that resuming needs, and snapshots of the policy. No pickle anywhere."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import msgspec
@@ -14,38 +15,85 @@ import safetensors.numpy
 
 from pgrun.config.schema import Settings, parse_settings
 from pgrun.errors import UsageError
-from pgrun.state import within
-from pgrun.store import format_1
+from pgrun.state import under, within
 from pgrun.store.files import write_whole
-from pgrun.store.run import CHECKPOINT, FORMAT, Run, from_yaml, refuse_newer, to_yaml
+from pgrun.store.run import (
+    CHECKPOINT,
+    CONFIG,
+    FORMAT,
+    SUMMARY,
+    from_yaml,
+    read_settings,
+    refuse_newer,
+    to_yaml,
+)
 
 Tensors = dict[str, np.ndarray]
+MID_TRAINING = "mid-training"
 
 
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
-    """A policy from some point in training."""
-
-    episodes: int  # played before this policy
+class KeptPolicy(NamedTuple):
+    episodes: int  # played before it
     recent_return: float | None
     tensors: Tensors
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    path: Path  # the run's directory
     settings: Settings
     tensors: Tensors
-    snapshots: dict[str, Snapshot]  # under "best", and episode numbers
+    episodes: int  # played before the policy in `tensors`
+    kept: dict[str, KeptPolicy]  # under "best", and episode numbers
     score_to_beat: float
     seconds: float
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     spaces: str | None = None  # which envs.saved_spaces reads
 
     @property
+    def policy(self) -> Tensors:
+        return within("policy", self.tensors)
+
+    @property
+    def environment_state(self) -> np.ndarray | None:
+        return self.tensors.get("environment/state")
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.policy["network/parameters"].tobytes()).hexdigest()[:16]
+
+    def choose(self, which: str) -> "Checkpoint":
+        """With a kept policy in place of the last: "best", an episode number, or MID_TRAINING."""
+        last = KeptPolicy(self.episodes, None, self.policy)
+        by_episode = {policy.episodes: policy for policy in (last, *self.kept.values())}
+        if which in ("last", "best"):
+            chosen = self.kept.get(which, last)
+        elif which == MID_TRAINING:
+            chosen = _mid_training([by_episode[episodes] for episodes in sorted(by_episode)])
+        elif which.isdecimal() and int(which) in by_episode:
+            chosen = by_episode[int(which)]
+        else:
+            numbers = ", ".join(map(str, sorted(by_episode)))
+            raise UsageError(
+                f"There is no checkpoint {which}. Choose last, best, or one of these episodes: {numbers}."
+            )
+        tensors = self.tensors | under("policy", chosen.tensors)
+        return dataclasses.replace(self, tensors=tensors, episodes=chosen.episodes)
+
+    @property
     def counts(self) -> tuple[int, int, int]:
         """Episodes, steps and updates."""
         episodes, steps, updates = self.tensors["tally/counts"].tolist()
         return episodes, steps, updates
+
+    def check_fit(self, policy: Tensors) -> None:
+        saved = self.policy
+        for name, value in policy.items():
+            if name not in saved or saved[name].shape != value.shape:
+                raise UsageError(
+                    f"The checkpoint in {self.path} does not fit: {name} has another shape. "
+                    "The environment's spaces or the network's code have changed since it was saved."
+                )
 
     def is_finite(self) -> bool:
         """Users' own objects are left out: they may hold an infinity on purpose."""
@@ -72,13 +120,13 @@ def _checksum(description: str, tensors: Tensors) -> str:
     return str(crc)
 
 
-def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(checkpoint: Checkpoint) -> None:
     tensors = dict(checkpoint.tensors)
-    for label, snapshot in checkpoint.snapshots.items():
-        tensors |= {f"kept/{label}/{name}": value for name, value in snapshot.tensors.items()}
+    for label, policy in checkpoint.kept.items():
+        tensors |= under(f"kept/{label}", policy.tensors)
     description = _Description(
         to_yaml(checkpoint.settings),
-        {label: (one.episodes, one.recent_return) for label, one in checkpoint.snapshots.items()},
+        {label: (one.episodes, one.recent_return) for label, one in checkpoint.kept.items()},
         checkpoint.score_to_beat if math.isfinite(checkpoint.score_to_beat) else None,
         checkpoint.seconds,
         checkpoint.log_sizes,
@@ -90,7 +138,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         "description": text,
         "crc32c": _checksum(text, tensors),
     }
-    path = folder / CHECKPOINT
+    path = checkpoint.path / CHECKPOINT
     write_whole(path, safetensors.numpy.save(tensors, metadata), durable=path.exists())
 
 
@@ -118,20 +166,22 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         TypeError,
     ) as error:
         raise UsageError(
-            f"{path} is damaged ({error}). Restore it, or delete it to train that run from the start."
+            f"{path} is damaged ({error}). Restore it, or delete it and {SUMMARY} to train that run anew."
         ) from None
 
     settings = parse_settings(tree)
     if not isinstance(saved, str):
-        format_1.recover_kwargs(settings, folder)
-    snapshots = {label: Snapshot(*facts, {}) for label, facts in description.kept.items()}
+        recover_format_1(settings, folder)
+    kept = {label: KeptPolicy(*facts, {}) for label, facts in description.kept.items()}
     for name in [name for name in tensors if name.startswith("kept/")]:
         _, label, own_name = name.split("/", 2)
-        snapshots[label].tensors[own_name] = tensors.pop(name)
+        kept[label].tensors[own_name] = tensors.pop(name)
     return Checkpoint(
+        folder,
         settings,
         tensors,
-        snapshots,
+        int(tensors["tally/counts"][0]),
+        kept,
         -math.inf if description.score_to_beat is None else description.score_to_beat,
         description.seconds,
         description.log_sizes,
@@ -146,26 +196,14 @@ def rows_of(state: Mapping[str, Any], rows: np.ndarray) -> list[Tensors]:
     ]
 
 
-def merge_rows(
-    fresh: Mapping[str, Any], runs: Sequence[Run], saved: Sequence[Checkpoint | None]
-) -> Tensors:
+def merge_rows(fresh: Mapping[str, Any], saved: Sequence[Checkpoint | None]) -> Tensors:
     """A population's state: from each run's checkpoint where it has one, else as in `fresh`."""
-    rows = rows_of(fresh, np.arange(len(runs)))
+    rows = rows_of(fresh, np.arange(len(saved)))
     for row, checkpoint in enumerate(saved):
         if checkpoint:
-            own = {name: value for name, value in rows[row].items() if name.startswith("policy/")}
-            check_fit(runs[row].path, checkpoint.tensors, own)
+            checkpoint.check_fit(within("policy", rows[row]))
             rows[row] = checkpoint.tensors
     return {name: _stack([row[name] for row in rows]) for name in rows[0]}
-
-
-def check_fit(folder: Path, saved: Tensors, needed: Tensors) -> None:
-    for name, value in needed.items():
-        if name not in saved or saved[name].shape != value.shape:
-            raise UsageError(
-                f"The checkpoint in {folder} does not fit: {name} has another shape. "
-                "The environment's spaces or the network's code have changed since it was saved."
-            )
 
 
 def _stack(arrays: list[np.ndarray]) -> np.ndarray:
@@ -177,37 +215,29 @@ def _stack(arrays: list[np.ndarray]) -> np.ndarray:
     return stacked
 
 
-MID_TRAINING = "mid-training"
-
-
-def choose(checkpoint: Checkpoint, which: str) -> Snapshot:
-    last = Snapshot(checkpoint.counts[0], None, within("policy", checkpoint.tensors))
-    by_episode = {
-        snapshot.episodes: snapshot for snapshot in (last, *checkpoint.snapshots.values())
-    }
-    if which == "last":
-        return last
-    if which == "best":
-        return checkpoint.snapshots.get("best", last)
-    if which == MID_TRAINING:
-        return _mid_training([by_episode[episodes] for episodes in sorted(by_episode)])
-    if which.isdecimal() and int(which) in by_episode:
-        return by_episode[int(which)]
-    numbers = ", ".join(map(str, sorted(by_episode)))
-    raise UsageError(
-        f"There is no checkpoint {which}. Choose last, best, or one of these episodes: {numbers}."
-    )
-
-
-def _mid_training(policies: Sequence[Snapshot]) -> Snapshot:
+def _mid_training(policies: Sequence[KeptPolicy]) -> KeptPolicy:
     """The last policy before the recent return first got halfway from its lowest to its highest."""
-    scored = [
-        (snapshot.recent_return, snapshot)
-        for snapshot in policies
-        if snapshot.recent_return is not None
-    ]
+    scored = [(one.recent_return, one) for one in policies if one.recent_return is not None]
     if not scored:
         return policies[0]
     halfway = (min(score for score, _ in scored) + max(score for score, _ in scored)) / 2
     first_past = next(index for index, (score, _) in enumerate(scored) if score >= halfway)
     return scored[max(first_past - 1, 0)][1]
+
+
+def recover_format_1(settings: Settings, folder: Path) -> None:
+    """Put back, from config.yaml, the arguments that format 1 saved wrongly as JSON.
+
+    Users' code could also edit a list or a mapping before it was saved, but no single value.
+    """
+
+    def all_kwargs(of: Settings) -> list[dict[str, Any]]:
+        return [of.env.kwargs, *(part.kwargs for part in (*of.plugins, *of.env.wrappers))]
+
+    if not any(all_kwargs(settings)) or not (folder / CONFIG).exists():
+        return
+    for saved, typed in zip(all_kwargs(settings), all_kwargs(read_settings(folder)), strict=False):
+        for name in saved.keys() & typed.keys():
+            was_editable = isinstance(typed[name], list | dict)
+            if was_editable or msgspec.json.encode(typed[name]) == msgspec.json.encode(saved[name]):
+                saved[name] = typed[name]

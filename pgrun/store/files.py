@@ -1,4 +1,7 @@
-"""Reading and writing files so that failures are clear and leave nothing half-written."""
+"""Writing files so that failures are clear and leave nothing half-written.
+
+A run directory may be someone else's, so a link in it must never lead a write elsewhere.
+"""
 
 import contextlib
 import os
@@ -86,30 +89,10 @@ def refuse_linked_folder(path: Path) -> None:
         )
 
 
-def plain_file(path: Path) -> os.stat_result | None:
-    """The facts of a file that pgrun means to write, or None if it is missing."""
-    try:
-        facts = path.lstat()
-    except FileNotFoundError:
-        return None
-    if not stat.S_ISREG(facts.st_mode):
+def refuse_link(path: Path) -> None:
+    """For a file that pgrun means to append to or copy. It need not exist."""
+    if os.path.lexists(path) and not stat.S_ISREG(path.lstat().st_mode):
         raise UsageError(
             f"{path} is a link or a special file, which pgrun will not write to. "
             "Replace it with a copy."
         )
-    return facts
-
-
-def unshare(path: Path) -> None:
-    """Give a hard-linked file, such as `cp -al` makes, contents of its own."""
-    if path.lstat().st_nlink > 1:
-        write_whole(path, path.read_bytes(), durable=True)
-
-
-def leads_elsewhere(path: Path) -> bool:
-    """Whether emptying `path` would empty a file of another name too."""
-    try:
-        facts = path.lstat()
-    except FileNotFoundError:
-        return False
-    return stat.S_ISLNK(facts.st_mode) or (facts.st_nlink > 1 and facts.st_size > 0)

@@ -1,29 +1,54 @@
-"""Claiming a directory where the file system has no locks, as on some Lustre and NFS mounts.
-
-The owner keeps a marker file, and changes it every few seconds to show that it is alive.
-"""
+"""One command at a time in a directory."""
 
 import contextlib
 import errno
-import itertools
-import os
-import platform
+import re
+import socket
+import stat
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+
+import filelock
 
 from pgrun.caller import notify
 from pgrun.errors import UsageError
-from pgrun.store.files import plain_file, writing
+from pgrun.store.files import writing
 
-_BEAT_SECONDS, _SILENT_SECONDS = 2.0, 60.0
+# Held by the command, and by each job that another launcher runs for it, which may outlive it.
+COMMAND_LOCK, JOB_LOCK = ".pgrun.lock", ".pgrun-job-{}.lock"
+_LEASE_SECONDS = 60.0
 
 
-def can_lock(path: Path) -> bool:
-    """filelock's own fallback cannot tell when an owner on another machine has died."""
+@contextlib.contextmanager
+def holding(folder: Path, name: str = COMMAND_LOCK) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    path = folder / name
+    with contextlib.ExitStack() as held:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            if _leads_elsewhere(path):  # some versions of filelock empty the file they lock
+                path.unlink()
+            try:
+                held.enter_context(
+                    filelock.FileLock(path, timeout=1) if _can_lock(path) else _lease(path)
+                )
+            except filelock.Timeout:
+                raise UsageError(f"{folder} is in use by a pgrun that is still running.") from None
+        yield
+
+
+def refuse_if_live(folder: Path) -> None:
+    """Refuse if another process holds a directory above or below `folder`."""
+    above = [path for parent in folder.parents for path in parent.glob(".pgrun*.lock")]
+    for path in (*above, *folder.rglob(".pgrun*.lock")):
+        if path != folder / COMMAND_LOCK and not _leads_elsewhere(path):
+            with holding(path.parent, path.name):
+                pass
+
+
+def _can_lock(path: Path) -> bool:
+    """Some Lustre and NFS mounts cannot. filelock's own fallback never gives up on a dead owner."""
     if sys.platform == "win32":
         return True
     import fcntl
@@ -36,67 +61,20 @@ def can_lock(path: Path) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def marking(path: Path) -> Iterator[None]:
-    with writing(path):
-        file = _create(path)
-    owner, done = f"{platform.node()}\n{os.getpid()}\n".encode(), threading.Event()
+def _lease(path: Path) -> filelock.SoftFileLease:
+    """A marker that its owner renews. On this machine, its process tells at once if it is alive."""
+    lease = filelock.SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS, timeout=1)
+    here = rf"{re.escape(socket.gethostname())}(?![\w.-])"  # filelock may add a container's mark
+    if (owner := lease.owner) and not re.match(here, owner.hostname):
+        notify(f"Waiting up to {_LEASE_SECONDS:.0f} s to see if a job still uses {path.parent}.")
+        lease.timeout += _LEASE_SECONDS
+    return lease
 
-    def keep_beating() -> None:
-        for beat in itertools.count():
-            with contextlib.suppress(OSError):  # a full disk is for training to report
-                os.pwrite(file.fileno(), owner + b"%d" % beat, 0)
-                os.fsync(file.fileno())  # or NFS may keep it from other machines
-            if done.wait(_BEAT_SECONDS):
-                return
 
-    heart = threading.Thread(target=keep_beating, daemon=True)
-    heart.start()
+def _leads_elsewhere(path: Path) -> bool:
+    """Whether emptying `path` would empty a file of another name too."""
     try:
-        yield
-    finally:
-        done.set()
-        heart.join()
-        with contextlib.suppress(OSError):
-            file.close()
-            if path.read_bytes().startswith(owner):  # else another has taken over
-                path.unlink()
-
-
-def _create(path: Path) -> BinaryIO:
-    while True:
-        with contextlib.suppress(FileExistsError):
-            return open(path, "xb")
-        plain_file(path)
-        with contextlib.suppress(FileNotFoundError):  # its owner has just finished
-            if not _is_abandoned(path):
-                raise UsageError(
-                    f"{path.parent} is in use by a pgrun that is still running. "
-                    f"If you are sure that none is, delete {path}."
-                )
-            path.unlink()
-
-
-def _is_abandoned(path: Path) -> bool:
-    seen = path.read_bytes()
-    match seen.decode(errors="replace").split("\n"):
-        case [host, pid, _] if host == platform.node() and pid.isdecimal():
-            return not _is_running(int(pid))
-    # Watching for a change, unlike reading the file's age, needs no agreement between clocks.
-    notify(f"Waiting up to {_SILENT_SECONDS:.0f} s to see if a job still uses {path.parent}.")
-    deadline = time.monotonic() + _SILENT_SECONDS
-    while time.monotonic() < deadline:
-        time.sleep(_BEAT_SECONDS / 2)
-        if path.read_bytes() != seen:
-            return False
-    return True
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)  # which sends no signal
-    except (ProcessLookupError, OverflowError):
+        facts = path.lstat()
+    except FileNotFoundError:
         return False
-    except PermissionError:  # another user's
-        pass
-    return True
+    return stat.S_ISLNK(facts.st_mode) or (facts.st_nlink > 1 and facts.st_size > 0)

@@ -1,37 +1,60 @@
-"""One seed of one configuration, and its directory."""
+"""One seed of one configuration: its settings, the record of what it is, and its directory."""
 
 import dataclasses
 import functools
-import math
 import os
 import platform
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
+from msgspec.structs import replace
 
-from pgrun.config.schema import (
-    BUDGETS,
-    RECENT_EPISODES,
-    Settings,
-    defining_values,
-    parse_settings,
-    to_dict,
-)
+from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Budget, Settings, parse_settings, to_dict
+from pgrun.config.trees import Values
 from pgrun.errors import UsageError
+from pgrun.plugins.digests import CODE, VARIABLE, Digests
 from pgrun.store.files import write_json, write_whole, writing
+from pgrun.text import spelled_budget, spelled_exactly
 from pgrun.version import VERSION
 
-CONFIG, SUMMARY, CHECKPOINT = "config.yaml", "summary.json", "checkpoint.safetensors"
-EPISODES, UPDATES, EVENTS = "episodes.csv", "updates.csv", "events.out.tfevents"
+CONFIG, RECORD, SUMMARY = "config.yaml", "record.json", "summary.json"
+CHECKPOINT, EPISODES, UPDATES = "checkpoint.safetensors", "episodes.csv", "updates.csv"
+EVENTS = "events.out.tfevents"
+COMMAND = ".pgrun-command"  # in the command's own directory
+EXTENDED = "extended_from"  # a report's column
 
 # The format of a run directory and its checkpoint: see docs/run-directory.md.
-FORMAT = 3
+FORMAT = 4
 _HEADER = "# pgrun run, format"
+
+Struct = TypeVar("Struct", bound=msgspec.Struct)
+
+
+class EarlierBudget(msgspec.Struct, frozen=True):
+    budget: Budget
+    was_spent: bool  # the run had finished under it
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """What makes a run what it is, beyond its settings. It is written when the run is laid out."""
+
+    # The command that made it: how many folders up its directory lies, a digest that tells it from
+    # other commands, the number of this run's job, and that job's value of each swept key.
+    depth: int = 0
+    command: str | None = None
+    job: int = 0
+    swept: dict[str, Any] = {}
+    # Digests of the user's code and data. One that changed before a resume lists each, as in old>new.
+    task: Digests = {}  # the environment's, and the job's variables
+    learner: Digests = {}  # the rest, and the policies that init.from names
+    changes: list[str] = []
+    started_from: dict[str, str | int] | None = None
+    earlier_budgets: list[EarlierBudget] = []
 
 
 def _versions() -> dict[str, str]:
@@ -50,10 +73,10 @@ class Summary(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
     error: str | None = None
     device: str | None = None
-    # Digests of the user's modules. One that changed before a resume lists them all, as in old>new.
+    # These three repeat the record.
     sources: dict[str, str] = {}
     source_changes: list[str] = []
-    started_from: dict[str, str | int] | None = None  # the policy that init.from gave it
+    started_from: dict[str, str | int] | None = None
     versions: dict[str, str] = msgspec.field(default_factory=_versions)
 
     def has_reached(self, mark: float | None) -> bool:
@@ -67,6 +90,14 @@ class Summary(msgspec.Struct, kw_only=True):
 class Run:
     path: Path
     settings: Settings
+    record: Record = dataclasses.field(default_factory=Record)
+    # From hydra.job.env_set. They may be secrets, so only the command that made the run has them.
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def root(self) -> Path:
+        """The directory of the command that made it."""
+        return Path(*self.path.parts[: max(len(self.path.parts) - self.record.depth, 1)])
 
     @property
     def has_checkpoint(self) -> bool:
@@ -79,25 +110,60 @@ class Run:
         if summary.status != "finished" or summary.final_return is None:
             return False
         return summary.has_reached(settings.stop_at) or any(
-            getattr(summary, kind) >= (getattr(settings, kind) or math.inf) for kind in BUDGETS
+            getattr(summary, unit) >= amount for unit, amount in settings.budget.items()
         )
 
-    def write_config(self) -> None:
+    def identity(self) -> Values:
+        """Runs that agree in all of this differ only by seed."""
+        values = self.settings.identity() | self.record.task | self.record.learner
+        # Without decay, a run that was given a larger budget is the same as one that had it at first.
+        if self.settings.lr_decay and (earlier := self.record.earlier_budgets):
+            values[EXTENDED] = ", then ".join(spelled_budget(one.budget) for one in earlier)
+        return values
+
+    def as_finished_earlier(self) -> "list[Run]":
+        """What it was each time that it finished, and was then given a larger budget."""
+        budgets = self.record.earlier_budgets
+        return [
+            Run(
+                self.path,
+                replace(self.settings, **dict.fromkeys(BUDGETS) | earlier.budget),
+                replace(self.record, earlier_budgets=budgets[:index]),
+            )
+            for index, earlier in enumerate(budgets)
+            if earlier.was_spent
+        ]
+
+    def write(self) -> None:
+        """The config comes last, since it is what makes the directory a run's."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        text = f"{_HEADER} {FORMAT}\n{to_yaml(self.settings)}"
-        write_whole(self.path / CONFIG, text.encode())
+        write_json(self.path / RECORD, self.saved_record())
+        write_whole(self.path / CONFIG, f"{_HEADER} {FORMAT}\n{to_yaml(self.settings)}".encode())
+
+    def saved_record(self) -> Record:
+        """JSON cannot hold every value, so the swept ones are saved as text."""
+        swept = {key: spelled_exactly(value) for key, value in self.record.swept.items()}
+        return replace(self.record, swept=swept)
 
     def write_summary(self, summary: Summary) -> None:
-        write_json(self.path / SUMMARY, summary)
+        record = self.record
+        sources = {key.removeprefix(CODE): v for key, v in (record.task | record.learner).items()}
+        known = {"source_changes": record.changes, "started_from": record.started_from}
+        write_json(self.path / SUMMARY, replace(summary, sources=sources, **known))
 
     def read_summary(self) -> Summary:
-        try:
-            return msgspec.json.decode((self.path / SUMMARY).read_text("utf-8-sig"), type=Summary)
-        except FileNotFoundError:
-            return Summary(status="pending", seed=self.settings.seed)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise UsageError(f"{self.path / SUMMARY} is damaged: {error}.") from None
+        summary = _read_json(self.path / SUMMARY, Summary)
+        return summary or Summary(status="pending", seed=self.settings.seed)
+
+
+def _read_json(path: Path, kind: type[Struct]) -> Struct | None:
+    try:
+        return msgspec.json.decode(path.read_bytes().decode("utf-8-sig"), type=kind)
+    except FileNotFoundError:
+        return None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise UsageError(f"{path} is damaged: {error}.") from None
 
 
 def setting_folder(run: Path) -> Path:
@@ -123,17 +189,49 @@ def format_of(config: bytes) -> int | None:
     return int(found[1]) if found else None
 
 
-def read_run(path: Path) -> Run:
+def read_settings(path: Path) -> Settings:
     content = (path / CONFIG).read_bytes()
     refuse_newer(path, format_of(content) or FORMAT)
     try:
-        tree = from_yaml(content)
+        return parse_settings(from_yaml(content))
     except ValueError as error:
         raise UsageError(f"{path / CONFIG} is damaged: {error}.") from None
-    try:
-        return Run(path, parse_settings(tree))
     except UsageError as error:
         raise UsageError(f"{path / CONFIG}: {error}") from None
+
+
+def read_run(path: Path) -> Run:
+    settings = read_settings(path)
+    return Run(path, settings, read_record(path, settings))
+
+
+def read_record(path: Path, settings: Settings) -> Record:
+    return _read_json(path / RECORD, Record) or _migrated(Run(path, settings))
+
+
+def _migrated(run: Run) -> Record:
+    """Formats 1 to 3 had no record, and kept what they knew of it in the summary."""
+    summary, settings = run.read_summary(), run.settings
+    digests = {CODE + name: digest for name, digest in summary.sources.items()}
+    of_learner = [name for plugin in settings.plugins for name in plugin.imports()]
+
+    def is_learners(key: str) -> bool:
+        def is_among(names: list[str]) -> bool:
+            return any(f"{CODE}{name}.".replace(":", ".").startswith(f"{key}.") for name in names)
+
+        if not settings.env.imports():
+            return bool(of_learner) and not key.startswith((VARIABLE, f"{CODE}__main__"))
+        return is_among(of_learner) and not is_among(settings.env.imports())
+
+    above = run.path.parents[:2] if setting_folder(run.path) != run.path else ()
+    roots = [up for up in above if (up / COMMAND).exists() or (up / "results.csv").exists()]
+    return Record(
+        depth=above.index(roots[0]) + 1 if roots else 0,
+        task={key: digest for key, digest in digests.items() if not is_learners(key)},
+        learner={key: digest for key, digest in digests.items() if is_learners(key)},
+        changes=summary.source_changes,
+        started_from=summary.started_from,
+    )
 
 
 def run_paths(root: Path) -> list[Path]:
@@ -160,7 +258,7 @@ _MOST_BODIES = 4096
 
 
 def to_yaml(settings: Settings) -> str:
-    unseeded = repr(msgspec.structs.replace(settings, seed=0))
+    unseeded = repr(replace(settings, seed=0))
     if (body := _bodies.get(unseeded)) is None:
         if len(_bodies) >= _MOST_BODIES:
             _bodies.clear()
@@ -190,18 +288,3 @@ def _parsed(text: bytes) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise ValueError("it holds no settings")
     return tree
-
-
-def differing_keys(first: Settings, second: Settings) -> list[str]:
-    """Compared as text, since to `==` a NaN differs from itself, and 1 is the same as true."""
-    ours, theirs = (
-        {key: repr(value) for key, value in defining_values(settings).items()}
-        for settings in (first, second)
-    )
-    return sorted({key for key, _ in ours.items() ^ theirs.items()})
-
-
-def all_kwargs(settings: Settings) -> Iterator[dict[str, Any]]:
-    yield settings.env.kwargs
-    for part in (*settings.plugins, *settings.env.wrappers):
-        yield part.kwargs

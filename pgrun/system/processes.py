@@ -8,12 +8,12 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pgrun.plugins.imports import working_directory_importable
+from pgrun.caller import called, caller
 from pgrun.system.signals import leave_stopping_to_parent, stop_signals_held
 
 
@@ -44,7 +44,8 @@ class Child:
 
     def __init__(self, cores: Cores, serve: Callable[..., None], *arguments: Any) -> None:
         self.pipe, theirs = cores.context.Pipe()
-        self.process = cores.context.Process(target=_main, args=(serve, theirs, *arguments))
+        arguments = (caller.get().is_command, serve, theirs, *arguments)
+        self.process = cores.context.Process(target=_main, args=arguments)
         if cores.start_method == "spawn" and sys.platform != "win32":
             resource_tracker.ensure_running()  # left to `start`, that would end the hold early
         with stop_signals_held():
@@ -74,11 +75,10 @@ class Child:
         self.pipe.close()
 
 
-def _main(serve: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
+def _main(is_command: bool, serve: Callable[..., None], pipe: Connection, *arguments: Any) -> None:
     leave_stopping_to_parent()
     threading.Thread(target=_follow_parent, daemon=True).start()
-    # A spawned process does not inherit the working directory's modules.
-    with contextlib.suppress(EOFError, ConnectionError), working_directory_importable():
+    with contextlib.suppress(EOFError, ConnectionError), called(is_command=is_command):
         serve(pipe, *arguments)
 
 
@@ -89,22 +89,35 @@ def _follow_parent() -> None:
     os._exit(1)
 
 
-def usable_cores(wanted: int | None, fresh_process: bool) -> Cores:
-    """`fresh_process` means that pgrun's command line is all that has run in this process.
+def usable_cores(wanted: int | None = None) -> Cores:
+    """Forking is instant and keeps a notebook's own environments, but is safe only on Linux.
 
-    Forking is instant and keeps a notebook's own environments, but is safe only on Linux.
-    Spawning would rerun a caller's script.
+    Spawning is only for the command, since it would run a Python caller's script again.
     """
+    may_spawn = caller.get().is_command
     if sys.platform == "linux":
         method = None if multiprocessing.current_process().daemon else "fork"
-        return Cores(wanted or len(os.sched_getaffinity(0)), method, fresh_process)
-    return Cores(wanted or os.cpu_count() or 1, "spawn" if fresh_process else None, fresh_process)
+        return Cores(wanted or len(os.sched_getaffinity(0)), method, may_spawn)
+    return Cores(wanted or os.cpu_count() or 1, "spawn" if may_spawn else None, may_spawn)
+
+
+@contextlib.contextmanager
+def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 _held_thresholds: list[tuple[int, int, int]] = []
 
 
 def prepare_process() -> None:
+    """For the command alone. `pgrun.train` leaves its caller's process as it is."""
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(variable, "1")
     # Windows gives redirected output a code page, which lacks most letters that a path may hold.

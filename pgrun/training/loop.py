@@ -2,19 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgrun.errors import UsageError
 from pgrun.kernels.link import working_clock
 from pgrun.rollout.batch import Batch, find_faults
-from pgrun.store.checkpoint import merge_rows, read_checkpoint
-from pgrun.store.origin import open_origin
+from pgrun.store.checkpoint import Checkpoint, merge_rows, read_checkpoint
 from pgrun.store.run import Run
 from pgrun.system.signals import Abandoned, Watchdog
-from pgrun.training.population import Population
+from pgrun.training.learner import Learner
 from pgrun.training.recorder import Recorder
-from pgrun.training.warm_start import warm_start
 from pgrun.updates.optimisers import norms
 
 _FLUSH_SECONDS, _PROGRESS_SECONDS = 2.0, 0.1
@@ -38,24 +38,24 @@ class Loop:
     def __init__(
         self,
         runs: Sequence[Run],
-        population: Population,
+        learner: Learner,
         stop: Any,
         report: Callable[[Progress], None],
     ) -> None:
         saved = [read_checkpoint(run.path) if run.has_checkpoint else None for run in runs]
-        new = [row for row, run in enumerate(runs) if run.settings.init.origin and not saved[row]]
-        if origins := {row: open_origin(runs[row].settings) for row in new}:
-            warm_start(population, origins)
+        new = [row for row, run in enumerate(runs) if run.record.started_from and not saved[row]]
+        if new:
+            learner.start_from({row: _origin(runs[row]) for row in new})
         if any(saved):
-            population.load_state(merge_rows(population.state(), runs, saved))
-        self._population, self._recorder = population, Recorder(runs, population, saved, origins)
+            learner.load_state(merge_rows(learner.state(), saved))
+        self._learner, self._recorder = learner, Recorder(runs, learner, saved)
         self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
         self._saved_at, self._reported_at = working_clock(), -np.inf
         # A flush opens every run's files, so a huge population does it less often.
         self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
 
     def train(self) -> None:
-        if not self._population.env.dynamics:  # kernels cannot be interrupted
+        if not self._learner.env.dynamics:  # kernels cannot be interrupted
             self._watchdog.start()
         with contextlib.closing(self._watchdog):
             while self._continues():
@@ -63,10 +63,10 @@ class Loop:
                     self._update()
 
     def _update(self) -> None:
-        population, metrics = self._population, self._recorder.metrics
-        policy, estimator, counters = population.policy, population.estimator, population.counters
+        learner, metrics = self._learner, self._recorder.metrics
+        policy, estimator, counters = learner.policy, learner.estimator, learner.counters
         with self._saving_on_error():  # the policy and the counters are still as they were
-            raw = self._watchdog.call(population.collect, _BATCH_PATIENCE)
+            raw = self._watchdog.call(learner.collect, _BATCH_PATIENCE)
             batch = policy.as_seen(raw)
             policy.check_acted(batch)
             estimate = estimator.estimate(batch)  # G, b and w
@@ -77,22 +77,22 @@ class Loop:
                 self._save(np.array([run]), "failed", message)
             of_baseline = estimator.fit(batch, estimate.returns)
 
-        rates = population.learning_rates()
+        rates = learner.learning_rates()
         counters.add(batch)
-        population.rollout.accept_batch()
+        learner.rollout.accept_batch()
         self._recorder.snapshots.consider_best(batch)
         metrics.add(batch, estimate, objective, gradient_norms, rates, of_baseline)
 
-        of_rule = population.rule.update(objective, gradient, rates, counters.updates)
+        of_rule = learner.rule.update(objective, gradient, rates, counters.updates)
         policy.normaliser.update(raw.observations, objective.layout)
-        population.backend.threads.finish()  # the critic's steps
+        learner.backend.threads.finish()  # the critic's steps
         for name, values in of_rule.items():
             metrics.set_latest(f"train/{name}", values)
-        if population.settings.eval_every:
+        if learner.settings.eval_every:
             self._evaluate(batch)
 
     def _evaluate(self, batch: Batch) -> None:
-        metrics, evaluate = self._recorder.metrics, self._population.evaluate_where_due
+        metrics, evaluate = self._recorder.metrics, self._learner.evaluate_where_due
         metrics.set_latest(_EVALUATION, np.nan)  # in case it is cut short
         with self._saving_on_error():
             means = self._watchdog.call(lambda: evaluate(batch), _EVAL_PATIENCE)
@@ -100,13 +100,13 @@ class Loop:
 
     def _continues(self) -> bool:
         """Between updates: end the runs that are done, and write whatever is due."""
-        population, recorder, now = self._population, self._recorder, working_clock()
-        active, counters, stops = population.active, population.counters, self._stop.value
+        learner, recorder, now = self._learner, self._recorder, working_clock()
+        active, counters, stops = learner.active, learner.counters, self._stop.value
         recorder.snapshots.keep_periodic(active)
         self._save((active & counters.done).nonzero()[0], "finished")
         if stops:
             self._save(np.flatnonzero(active), "interrupted")
-        elif now - self._saved_at >= population.settings.checkpoint_seconds:
+        elif now - self._saved_at >= learner.settings.checkpoint_seconds:
             self._save(np.flatnonzero(active), "running")
             recorder.flush()
             self._saved_at = working_clock()
@@ -126,13 +126,25 @@ class Loop:
 
     def _save(self, rows: np.ndarray, status: str, error: str | None = None) -> None:
         if len(rows):
-            self._population.active[self._recorder.save(rows, status, error)] = False
+            self._learner.active[self._recorder.save(rows, status, error)] = False
 
     @contextlib.contextmanager
     def _saving_on_error(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit):
-            self._save(np.flatnonzero(self._population.active), "running")
+            self._save(np.flatnonzero(self._learner.active), "running")
             self._recorder.flush()
             raise
+
+
+def _origin(run: Run) -> Checkpoint:
+    """The saved policy that the run's record names."""
+    recorded = run.record.started_from or {}
+    origin = read_checkpoint(Path(str(recorded["directory"])))
+    if (origin := origin.choose(str(run.settings.init.checkpoint))).digest != recorded["digest"]:
+        raise UsageError(
+            f"{origin.path} has trained further since this run was planned. "
+            "To start from its present policy, use pgrun resume."
+        )
+    return origin

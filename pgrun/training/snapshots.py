@@ -8,7 +8,7 @@ from pgrun.config.schema import RECENT_EPISODES
 from pgrun.kernels.each import PerEpisode, PerRun, each_run
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
-from pgrun.store.checkpoint import Checkpoint, Snapshot, rows_of
+from pgrun.store.checkpoint import Checkpoint, KeptPolicy, rows_of
 from pgrun.training.counters import Counters
 
 _PERIODS = 10
@@ -49,7 +49,7 @@ def _mark_after(budget_used: np.ndarray) -> np.ndarray:
 class Snapshots:
     def __init__(self, policy: Policy, counters: Counters, saved: list[Checkpoint | None]) -> None:
         self._policy, self._counters = policy, counters
-        self._kept = [dict(checkpoint.snapshots) if checkpoint else {} for checkpoint in saved]
+        self._kept = [dict(checkpoint.kept) if checkpoint else {} for checkpoint in saved]
         self._next_mark = _mark_after(counters.budget_used)
         self._keep(np.flatnonzero([checkpoint is None for checkpoint in saved]))
 
@@ -64,7 +64,7 @@ class Snapshots:
         counters = self._counters
         for row, tensors in zip(rows, rows_of(self._policy.state(), rows), strict=True):
             episodes, recent = int(counters.episodes[row]), float(counters.recent_return[row])
-            self._kept[row][str(episodes)] = Snapshot(
+            self._kept[row][str(episodes)] = KeptPolicy(
                 episodes, recent if episodes else None, tensors
             )
 
@@ -78,7 +78,7 @@ class Snapshots:
         counters, returns = self._counters.table, batch.episode_returns
         _keep_if_best(batch.layout, returns, counters, self._best, self._now, self._then)
 
-    def of(self, rows: np.ndarray) -> list[tuple[dict[str, Snapshot], float]]:
+    def of(self, rows: np.ndarray) -> list[tuple[dict[str, KeptPolicy], float]]:
         """Each run's kept policies by name, and the score that a new best must reach."""
         state = self._policy.state()
         state["network/parameters"] = self._then.parameters.take(self._policy.network.columns, 1)
@@ -87,6 +87,6 @@ class Snapshots:
         results = []
         for row, tensors in zip(rows, rows_of(state, rows), strict=True):
             episodes, recent_return, score_to_beat = self._best[row].tolist()
-            best = {"best": Snapshot(episodes, recent_return, tensors)} if episodes >= 0 else {}
+            best = {"best": KeptPolicy(episodes, recent_return, tensors)} if episodes >= 0 else {}
             results.append((self._kept[row] | best, score_to_beat))
         return results

@@ -18,10 +18,6 @@ BASELINES: dict[str, type[Baseline]] = {
 
 def make_baseline(context: Context) -> Baseline:
     choice = context.runs[0].baseline
-    if choice.target:
-        from pgrun.plugins.estimator import UserBaseline  # which needs torch
-
-        return UserBaseline(context)
     if choice.name == "value" and context.runs[0].update == "per_step":
         return PerStepValue(context)
     return BASELINES[choice.name](context)

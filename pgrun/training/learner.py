@@ -1,9 +1,10 @@
-"""Runs that train as one computation: every array has a leading run axis."""
+"""All that a population learns with: policy, rollout, estimator and update rule. Arrays are by run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from pgrun.caller import notify
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import inspect_env
 from pgrun.estimator.baselines.base import Context
@@ -13,15 +14,28 @@ from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episodes_per_start
 from pgrun.rollout.batch import Batch
 from pgrun.rollout.gym_rollout import make_rollout
-from pgrun.state import Composite
+from pgrun.state import Composite, within
+from pgrun.store.checkpoint import Checkpoint, rows_of
 from pgrun.system.processes import Cores
 from pgrun.training.counters import Counters
 from pgrun.updates import UPDATE_RULES
 from pgrun.updates.optimisers import Optimiser
 
+# The critic's weights and the scale of its targets.
+_CRITIC = ("estimator/baseline/network/", "estimator/baseline/targets/")
 
-class Population(Composite):
-    """`runs` may differ only in the numbers that `sweep.planning` lists.
+
+def make_estimator(context: Context) -> Estimator:
+    shared = context.runs[0]
+    if not (shared.baseline.target or shared.weights.target or shared.loss.target):
+        return Estimator(context)
+    from pgrun.plugins.estimator import UsersEstimator  # which needs torch
+
+    return UsersEstimator(context)
+
+
+class Learner(Composite):
+    """`runs` may differ only in the numbers that `runner.populations` lists.
 
     A run that ends stays in the arrays, but is no longer `active` and plays no more episodes.
     """
@@ -32,7 +46,7 @@ class Population(Composite):
         self.backend = backend = Backend(shared, device, cores.count)
         self.policy = Policy(runs, env, backend)
         self.rollout = make_rollout(runs, self.policy, env, cores)
-        self.estimator = Estimator(Context(runs, self.policy, env.max_episode_steps, backend))
+        self.estimator = make_estimator(Context(runs, self.policy, env.max_episode_steps, backend))
         max_norms = np.array([run.clip_grad_norm or 0.0 for run in runs])
         self.optimiser = Optimiser(shared.optimizer, self.policy.network, max_norms)
         self.rule = UPDATE_RULES[shared.update](runs, self.optimiser)
@@ -49,6 +63,29 @@ class Population(Composite):
         self._sizes = np.array([run.steps_per_update or run.episodes_per_update for run in runs])
         self._lr = np.array([run.lr for run in runs])
         self._eval_every = np.array([run.eval_every or 0 for run in runs])
+
+    def start_from(self, origins: Mapping[int, Checkpoint]) -> None:
+        """Give some rows a saved policy, with its normaliser and critic. Optimisers start afresh."""
+        state = self.state()
+        (example,) = rows_of(within("policy", state), np.array([0]))
+        for row, origin in origins.items():
+            origin.check_fit(example)
+            taken: tuple[str, ...] = ("policy/",)
+            if self.settings.has_critic and origin.settings.has_critic:
+                if _critic_shape(self.settings) == _critic_shape(origin.settings):
+                    taken += _CRITIC
+                else:
+                    notify(
+                        "The critic is initialised anew: the saved one has different layers or inputs."
+                    )
+            for name in origin.tensors.keys() & state.keys():
+                if name.startswith(taken):
+                    state[name][row] = origin.tensors[name]
+            # A run whose wrappers keep state trains alone.
+            self.rollout.wrappers_state = origin.tensors.get("environment/state")
+        self.policy.load_state(within("policy", state))
+        if self.settings.has_critic:
+            self.estimator.baseline.load_state(within("estimator/baseline", state))
 
     def collect(self) -> Batch:
         shared, first = self.settings, self.counters.episodes.copy()
@@ -73,3 +110,8 @@ class Population(Composite):
     def close(self) -> None:
         self.rollout.close()
         self.backend.threads.close()
+
+
+def _critic_shape(settings: Settings) -> object:
+    critic = settings.critic
+    return critic.hidden, critic.time_input and not critic.bootstrap, critic.normalize_returns
