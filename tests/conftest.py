@@ -1,12 +1,15 @@
+import sys
 from typing import NamedTuple
 
 import pytest
+from helpers import IMPORTABLE
 from hypothesis import settings
 
 import pgrun
 from pgrun.cli.main import main
 from pgrun.plugins.generators import repeatable_numerics
 
+sys.path += IMPORTABLE
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

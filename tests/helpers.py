@@ -20,6 +20,8 @@ from pgrun.system.processes import Cores
 from pgrun.training.learner import Learner
 
 ROOT = Path(__file__).parents[1]
+# Settings name classes in the examples and in the tests' own files.
+IMPORTABLE = [str(ROOT / "examples"), *sorted({str(p.parent) for p in ROOT.glob("tests/**/*.py")})]
 PGRUN = str(Path(sys.executable).with_name("pgrun"))
 NETWORKS = ["net.compiled=true", "net.compiled=false"]
 BASELINES = ["none", "mean", "leave_one_out", "running", "linear", "value"]
@@ -65,8 +67,7 @@ def set_parameters(learner, values):
 
 def environment(**extra):
     """For a child process, which can then import the toys and the examples."""
-    path = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples"))
-    return os.environ | {"PYTHONPATH": path} | extra
+    return os.environ | {"PYTHONPATH": os.pathsep.join(IMPORTABLE)} | extra
 
 
 def shell(line, *more, env=None, **options):
