@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pgrun.caller import called, to_stderr
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, called, to_stderr
 from pgrun.plugins.imports import guarded_path
 from pgrun.version import VERSION
 

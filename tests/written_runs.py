@@ -7,7 +7,7 @@ import numpy as np
 from helpers import csv_rows, settings_for
 from msgspec.structs import replace
 
-from pgrun.reports.sweep import sum_up
+from pgrun.runner.results import sum_up
 from pgrun.store.directory import find_runs
 from pgrun.store.run import Record, Run, Summary
 

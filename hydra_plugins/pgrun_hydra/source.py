@@ -8,7 +8,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from pgrun.config.hydra_internals import file_config_source, read_header, with_yaml_suffix
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 
 _TUNED, _A_RUNS = "experiment/tuned/", "# pgrun run, format"
 

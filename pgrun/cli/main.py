@@ -10,9 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pgrun.caller import called, to_stderr
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
-from pgrun.errors import UsageError, suggest
+from pgrun.messages import UsageError, called, suggest, to_stderr
 from pgrun.plugins.imports import guarded_path
 from pgrun.system.processes import imports_are_done, prepare_process
 

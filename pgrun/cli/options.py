@@ -4,7 +4,7 @@ import argparse
 from importlib import resources
 from typing import Any, NoReturn
 
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.version import VERSION
 
 _HELP = """\

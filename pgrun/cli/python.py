@@ -13,7 +13,7 @@ from pgrun.config.command import Axis, Override
 from pgrun.config.schema import MAX_RUNS, unknown_setting
 from pgrun.config.trees import escaped
 from pgrun.envs.making import id_for
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.plugins.digests import import_name
 from pgrun.plugins.imports import open_working_directory
 from pgrun.runner.results import RunResult

@@ -5,7 +5,7 @@ from itertools import pairwise
 from pgrun.config import schema
 from pgrun.config.schema import BATCH_SIZES, Settings
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.plugins.imports import locate
 
 MAX_LINEAR_OBSERVATION_SIZE = 1024

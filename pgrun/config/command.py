@@ -17,7 +17,7 @@ from hydra.errors import OverrideParseException
 from pgrun.config.hydra_internals import without_quotes
 from pgrun.config.schema import MAX_RUNS, missing_key
 from pgrun.config.trees import Tree, assigned
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.text import typed_path
 
 # Text that needs no quotes, which would otherwise end up in the names of a sweep's folders.

@@ -21,14 +21,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pgrun.caller import advice, environment, option
 from pgrun.config.command import Axis, Command, Override, parse_override
 from pgrun.config.hydra_internals import create_config_search_path, singletons
 from pgrun.config.hydra_settings import refuse_in_other_mode, refuse_swept
 from pgrun.config.loader import Composition, Loader
 from pgrun.config.schema import FROM_ENV, MAX_RUNS, PLUGINS, missing_key, with_budget_and_batch
 from pgrun.config.trees import Tree, escaped
-from pgrun.errors import UsageError, missing_extra, suggest
+from pgrun.messages import UsageError, advice, environment, missing_extra, option, suggest
 from pgrun.text import spelled, typed_path
 
 BUILT_IN = Path(str(resources.files("pgrun.conf")))

@@ -8,11 +8,10 @@ from hydra.core.utils import configure_log
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from pgrun.caller import advice
 from pgrun.config.command import Override
 from pgrun.config.hydra_internals import ConfigFile, unresolved
 from pgrun.config.trees import leaves
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, advice
 
 # What every command starts from.
 _STANDARD_FILES = re.compile(

@@ -15,12 +15,11 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from pgrun.caller import notify, option
 from pgrun.config.command import Override, applied
 from pgrun.config.hydra_internals import ConfigFile, EditingLoader, unresolved
 from pgrun.config.hydra_settings import given_settings, refuse_unsupported
 from pgrun.config.trees import Tree
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, notify, option
 
 _ANY_ENV = "gym"
 

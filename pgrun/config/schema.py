@@ -8,9 +8,8 @@ import msgspec
 from msgspec import Meta, field
 from msgspec import inspect as schema
 
-from pgrun.caller import advice
 from pgrun.config.trees import Tree, Values, flat_items
-from pgrun.errors import UsageError, suggest
+from pgrun.messages import UsageError, advice, suggest
 
 # A run's score, and whether it has solved its task, go by the mean of this many latest returns.
 RECENT_EPISODES = 100

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from pgrun.envs.observations import Space, as_array
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 
 # The environment gets clip(centre + scale * draw, low, high), rounded if `whole`. Discrete parts too.
 MAPPING = np.dtype(

@@ -4,13 +4,15 @@ import collections
 import dataclasses
 import keyword
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 
 from pgrun.envs.actions import MASK_KEY, ActionAdapter
-from pgrun.errors import UsageError, suggest
+from pgrun.kernels.link import Function, inlined
+from pgrun.messages import UsageError, suggest
 
 ObservationSpace = gym.spaces.Box | gym.spaces.Discrete
 
@@ -187,3 +189,55 @@ def as_record(values: Mapping[str, Any]) -> np.ndarray:
     arrays = {name: np.asarray(value) for name, value in values.items()}
     dtype = np.dtype([(name, a.dtype, a.shape) for name, a in arrays.items()], align=True)
     return np.array([tuple(arrays.values())], dtype)
+
+
+class Adapted(NamedTuple):
+    """Each function takes `parameters` first, as plain bytes, so that its type never varies."""
+
+    functions: dict[str, Function]  # reset, step, observe and mask
+    parameters: np.ndarray
+
+
+def adapt(dynamics: Dynamics, observation_space: spaces.Space[Any]) -> Adapted:
+    record = as_record(dynamics.parameters or {"unused": 0})
+    functions = {
+        name: _passing(function, record.dtype) if dynamics.parameters else _dropping(function)
+        for name in ("reset", "step", "observe", "mask")
+        if (function := getattr(dynamics, name))
+    }
+    if isinstance(observation_space, spaces.Discrete):
+        functions["observe"] = _one_hot(functions["observe"], int(observation_space.start))
+    return Adapted({"mask": _allow_all} | functions, record.view(np.uint8))
+
+
+def _passing(function: Function, dtype: np.dtype[Any]) -> Function:
+    @inlined
+    def call(parameters: np.ndarray, *arrays: np.ndarray) -> Any:
+        return function(*(arrays + (parameters.view(dtype)[0],)))  # noqa: RUF005 (for Numba)
+
+    return call
+
+
+def _dropping(function: Function) -> Function:
+    @inlined
+    def call(parameters: np.ndarray, *arrays: np.ndarray) -> Any:
+        return function(*arrays)
+
+    return call
+
+
+def _one_hot(observe: Function, start: int) -> Function:
+    @inlined
+    def call(parameters: np.ndarray, state: np.ndarray, observation: np.ndarray) -> None:
+        observe(parameters, state, observation[:1])
+        index, observation[0] = observation[0] - start, 0
+        if not (0 <= index < len(observation) and index == int(index)):
+            raise ValueError("observe wrote a number that is not in the Discrete observation space")
+        observation[int(index)] = 1
+
+    return call
+
+
+@inlined
+def _allow_all(parameters: np.ndarray, state: np.ndarray, allowed: np.ndarray) -> None:
+    pass

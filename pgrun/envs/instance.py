@@ -8,13 +8,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from pgrun.caller import notify
 from pgrun.config.schema import SUCCESS, Settings
 from pgrun.envs.actions import MASK_METHOD, UNUSED_MASK, flat_mask, mask_in
 from pgrun.envs.catalogue import EnvFacts, is_known_stateless
 from pgrun.envs.making import Env, layers, make_env
 from pgrun.envs.observations import as_array, as_number
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, notify
 from pgrun.plugins.generators import seed_globals
 from pgrun.plugins.packing import UnsavableError, pack, unpack
 

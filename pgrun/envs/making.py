@@ -10,10 +10,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from pgrun.caller import advice, environment
 from pgrun.config.schema import EnvSettings
-from pgrun.errors import UsageError, missing_extra, suggest
 from pgrun.kernels.randomness import ENV_SETUP, derived_seed
+from pgrun.messages import UsageError, advice, environment, missing_extra, suggest
 from pgrun.plugins.digests import fingerprint, import_name
 from pgrun.plugins.generators import drew_since_seeding, seed_globals
 from pgrun.plugins.imports import built, import_module, instantiate, refuse_hidden_module

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 
 Space = spaces.Space[Any]
 Flattener = Callable[[Any], np.ndarray]

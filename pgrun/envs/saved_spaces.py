@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from pgrun.config.schema import MAX_PARAMETERS
 from pgrun.envs.actions import Space, leaves_of
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 
 
 class Spaces(NamedTuple):

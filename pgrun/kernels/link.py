@@ -28,7 +28,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 
 Function = Callable[..., Any]
 

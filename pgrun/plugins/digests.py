@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleTy
 from typing import Any, NamedTuple
 
 from pgrun.config.schema import PLUGINS, Settings
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.plugins.imports import text_from_env
 from pgrun.text import typed_path
 

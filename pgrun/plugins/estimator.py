@@ -9,11 +9,11 @@ from torch import Tensor
 
 from pgrun.config.schema import Settings
 from pgrun.envs.actions import Actions
-from pgrun.errors import UsageError
 from pgrun.estimator.baselines.base import Baseline, Context, Metrics
 from pgrun.estimator.estimator import Estimate, Estimator
 from pgrun.estimator.steps import ScoredSteps, Steps
 from pgrun.kernels.each import Layout
+from pgrun.messages import UsageError
 from pgrun.plugins.objects import UserObject
 from pgrun.policy.policy import Policy
 from pgrun.policy.torch_distribution import Distribution

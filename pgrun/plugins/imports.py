@@ -18,8 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from pgrun.caller import advice
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, advice
 
 if TYPE_CHECKING:  # no library may be imported before the working directory is guarded
     from pgrun.config.schema import Plugin, Settings

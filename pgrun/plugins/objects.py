@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgrun.caller import notify
 from pgrun.config.schema import Plugin
-from pgrun.errors import UsageError
 from pgrun.kernels.randomness import USER_CALLS, USER_SETUP
+from pgrun.messages import UsageError, notify
 from pgrun.plugins.generators import seed_plugin
 from pgrun.plugins.imports import instantiate
 from pgrun.plugins.packing import UnsavableError, pack, unpack

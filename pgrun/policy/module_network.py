@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout
+from pgrun.messages import UsageError
 from pgrun.policy.torch_network import TorchNetwork, copy_into
 from pgrun.state import State, under
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout
 from pgrun.kernels.randomness import POLICY_WEIGHTS, derived_seed
 from pgrun.kernels.threads import Threads
+from pgrun.messages import UsageError
 from pgrun.plugins.generators import globals_preserved
 from pgrun.policy.chunks import LARGE_OBSERVATION, Deferred, InChunks
 from pgrun.policy.mlp import CompiledMlp
@@ -59,7 +59,7 @@ class Policy:
         self.defers = shared.net.is_module and size > LARGE_OBSERVATION
         channels = None
         if shared.net.name == "conv":
-            from pgrun.policy.conv import channel_of_each_value  # which needs torch
+            from pgrun.policy.modules import channel_of_each_value  # which needs torch
 
             channels = channel_of_each_value(env.observation_shape, shared.net.channel_axis)
         self.normaliser = Normaliser(len(runs), size * shared.normalize_observations, channels)

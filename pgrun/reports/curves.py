@@ -10,18 +10,24 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from pgrun.caller import option
 from pgrun.config.schema import BUDGETS
 from pgrun.config.trees import Values
-from pgrun.errors import UsageError
-from pgrun.reports.figures import Figure, Look, mark_lines, mark_solved, rendered, styled
+from pgrun.messages import UsageError, option
+from pgrun.reports.figures import (
+    Figure,
+    Look,
+    mark_lines,
+    mark_solved,
+    palettes,
+    rendered,
+    styled,
+    whole_sweeps,
+)
 from pgrun.reports.history import RETURN, SUCCESS_RATE, Window
 from pgrun.reports.labels import in_any_order
-from pgrun.reports.options import Options
-from pgrun.reports.palette import palettes, whole_sweeps
+from pgrun.reports.options import Names, Options
 from pgrun.reports.ranking import Ranking, Row, values_of
 from pgrun.reports.scoring import Band, band_of
-from pgrun.reports.selection import Names
 from pgrun.reports.statistics import STATISTICS
 from pgrun.store.tables import INFO
 from pgrun.text import counted, csv_bytes, grouped, spelled, spelled_exactly

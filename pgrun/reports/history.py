@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgrun.config.schema import RECENT_EPISODES, SUCCESS, Budget
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.store.run import EPISODES, UPDATES, Run
 from pgrun.store.tables import INFO, Table, read_table
 from pgrun.text import shown_path

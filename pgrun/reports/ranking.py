@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.caller import option
 from pgrun.config.schema import BUDGETS, UNUSED, Budget, Settings
 from pgrun.config.trees import Values
-from pgrun.errors import UsageError, suggest
+from pgrun.messages import UsageError, option, suggest
 from pgrun.reports import statistics
 from pgrun.reports.history import History, Window
 from pgrun.reports.labels import Labels, distinct_values, in_any_order, varied_keys

@@ -12,16 +12,15 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
-from pgrun.errors import UsageError, suggest
+from pgrun.messages import UsageError, suggest
 from pgrun.reports import figures, tables
 from pgrun.reports.curves import curves_csv, curves_figure, split_panels, whole_panel
+from pgrun.reports.figures import palettes, whole_sweeps
 from pgrun.reports.history import EPISODE_METRICS, RETURN, History
 from pgrun.reports.labels import in_full
-from pgrun.reports.options import Options, checked_options, command_line
-from pgrun.reports.palette import palettes, whole_sweeps
+from pgrun.reports.options import Names, Options, checked_options, command_line, full_key, selected
 from pgrun.reports.ranking import Ranking, seeds_of
 from pgrun.reports.scoring import rank_training
-from pgrun.reports.selection import Names, full_key, selected
 from pgrun.store.directory import existing, find_runs
 from pgrun.store.files import refuse_linked_folder, writing
 from pgrun.store.results import write_result

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.caller import option
 from pgrun.config.schema import Budget
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, option
 from pgrun.reports import statistics
 from pgrun.reports.history import RETURN, Curve, History, Window
 from pgrun.reports.options import Options

@@ -8,8 +8,8 @@ import numpy as np
 
 from pgrun.config.schema import ENDLESS_STEPS, Settings
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.errors import UsageError
 from pgrun.kernels.randomness import stream_key
+from pgrun.messages import UsageError
 from pgrun.policy.distribution import Sampler
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch

@@ -8,9 +8,9 @@ import numpy as np
 
 from pgrun.config.schema import MAX_BATCH_VALUES
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.errors import UsageError
 from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, take
 from pgrun.kernels.link import kernel
+from pgrun.messages import UsageError
 
 _LARGE_BYTES = 2**20
 

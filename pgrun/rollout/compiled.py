@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pgrun.caller import notify
 from pgrun.config.schema import ENDLESS_STEPS
 from pgrun.envs.actions import UNUSED_MASK
-from pgrun.envs.adapted import adapt
 from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.dynamics import adapt
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import Function, kernel, unchecked
+from pgrun.messages import notify
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout, endless_episode

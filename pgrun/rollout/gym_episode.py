@@ -19,8 +19,8 @@ from pgrun.envs.actions import ActionAdapter
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.instance import OLD_GYM, Instance
 from pgrun.envs.observations import as_number, observation_flattener
-from pgrun.errors import UsageError
 from pgrun.kernels.link import inlined, kernel, unchecked
+from pgrun.messages import UsageError
 from pgrun.policy.distribution import Sampler, sample
 from pgrun.policy.mlp_kernels import CompiledPolicy, outputs_for
 from pgrun.rollout.base import endless_episode

@@ -14,8 +14,8 @@ import numpy as np
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.instance import Instance
-from pgrun.errors import UsageError
 from pgrun.kernels.randomness import EVALUATION, REPLAY
+from pgrun.messages import UsageError
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from pgrun.caller import called
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.instance import Instance
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, called
 from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request

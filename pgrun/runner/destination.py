@@ -10,12 +10,12 @@ from pathlib import Path
 from pgrun.config.compose import Composer, resolving
 from pgrun.config.hydra_internals import unresolved
 from pgrun.envs.catalogue import EnvCatalogue
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.runner.progress import resume_command
 from pgrun.runner.resume import reopened
 from pgrun.store import directory
+from pgrun.store.directory import COMMAND_LOCK, holding
 from pgrun.store.files import write_whole
-from pgrun.store.locks import COMMAND_LOCK, holding
 from pgrun.store.run import COMMAND, CONFIG, Run, read_run, run_paths
 from pgrun.system.processes import with_variables
 from pgrun.text import for_shell, shown_path, typed_path

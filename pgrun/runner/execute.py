@@ -1,27 +1,49 @@
 """Execute: train runs that have been laid out. Every command and launcher comes through here."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
+from numba.core.errors import NumbaError
 
 from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.envs.making import is_local
-from pgrun.kernels.link import start_runtime
+from pgrun.kernels.each import Layout
+from pgrun.kernels.link import on_first_compile, start_runtime
+from pgrun.kernels.threads import Threads
+from pgrun.messages import UsageError, called
 from pgrun.plugins.generators import repeatable_numerics
+from pgrun.policy.mlp import CompiledMlp
+from pgrun.policy.network import Architecture
 from pgrun.runner.populations import Population, populations_of
 from pgrun.runner.progress import Display, resume_command
-from pgrun.runner.worker import Compiling, Failure, train_population
 from pgrun.store.files import StorageError
 from pgrun.store.run import Run
-from pgrun.system.pool import Done, Pool
-from pgrun.system.processes import Cores, imports_are_done, usable_cores, with_variables
+from pgrun.system.pool import Done, Pool, Send
+from pgrun.system.processes import Child, Cores, imports_are_done, usable_cores, with_variables
 from pgrun.system.signals import StopRequest
 from pgrun.text import grouped, say
-from pgrun.training.loop import Progress
+from pgrun.training.learner import Learner
+from pgrun.training.loop import Loop, Progress
+from pgrun.updates.optimisers import Optimiser, norms
+
+
+class Compiling:
+    pass
+
+
+class Failure(NamedTuple):
+    error: str
+    trace: str | None = None
+    stops_everything: bool = False  # no run is at fault, and none could go on
 
 
 def execute(root: Path, runs: Sequence[Run], envs: EnvCatalogue, cores: int | None = None) -> None:
@@ -95,3 +117,60 @@ class _Supervisor:
             self._display.give_up(run)
         if failure.trace:
             self._display.say_once(failure.trace.rstrip(), key=failure.error)
+
+
+def train_population(stop: Any, population: Population, cores: Cores, send: Send) -> Failure | None:
+    """It sends its `Progress`, its notices, and word that it is `Compiling`."""
+    runs, uses_torch = population.runs, population.uses_torch
+    try:
+        with (
+            repeatable_numerics(uses_torch),
+            called(take_notice=functools.cache(send)),  # each once
+            _head_start(Cores() if uses_torch else cores) as start_compiling,
+            on_first_compile(lambda: send(Compiling())),
+            on_first_compile(start_compiling),
+        ):
+            learner = Learner([run.settings for run in runs], population.device, cores)
+            with contextlib.closing(learner):
+                Loop(runs, learner, stop, send).train()
+    except UsageError as error:
+        return Failure(str(error), stops_everything=isinstance(error, StorageError))
+    except SystemExit as error:
+        return Failure(f"Your code called sys.exit({error.code!r}).", traceback.format_exc())
+    except Exception as error:
+        headline = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if uses_torch and isinstance(error, sys.modules["torch"].AcceleratorError):
+            # That leaves the GPU unusable to this process.
+            return Failure(f"The GPU failed: {headline}.", stops_everything=True)
+        hints = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
+        if isinstance(error, NumbaError):
+            hints.append(
+                "Numba cannot compile the dynamics. Run them as Python with env.compiled=false."
+            )
+        return Failure(". ".join([headline, *hints]), traceback.format_exc())
+    return None
+
+
+@contextlib.contextmanager
+def _head_start(cores: Cores) -> Iterator[Callable[[], None]]:
+    """Yields a function that has a spare core compile the kernels that learn, on a first run.
+
+    The two meet only in the cache on disk. If the other is late or fails, this one compiles them.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start() -> None:
+            if cores.count > 1 and cores.start_method:
+                stack.callback(Child(cores, _learn_from_nothing).kill)
+
+        yield start
+
+
+def _learn_from_nothing(_: Connection) -> None:
+    """One step on the smallest network. A kernel's code is the same for any size."""
+    network = CompiledMlp(Architecture([1, 1], "relu"), np.zeros((1, 2)), 0, Threads())
+    layout, zeros = Layout.of_steps(1), np.zeros((1, 1), np.float32)
+    gradient = network.vjp(zeros, layout, zeros)
+    norms(gradient, layout)
+    Optimiser("adam", network).ascend(gradient, layout, np.zeros(1))
+    network.forward(zeros, layout)

@@ -22,7 +22,6 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from pgrun.caller import notify
 from pgrun.config.command import Command, Override
 from pgrun.config.compose import Composer, own_hydra_state
 from pgrun.config.hydra_internals import Callbacks, value_or_error
@@ -30,14 +29,14 @@ from pgrun.config.hydra_settings import start_logging
 from pgrun.config.schema import to_dict
 from pgrun.config.trees import escaped
 from pgrun.envs.catalogue import EnvCatalogue
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, notify
 from pgrun.plugins.imports import guarded_path, open_working_directory
 from pgrun.runner.execute import execute
 from pgrun.runner.populations import check_devices
 from pgrun.runner.results import RunResult
 from pgrun.runner.resume import resume, with_present_code
+from pgrun.store.directory import JOB_LOCK, holding
 from pgrun.store.files import refuse_linked_folder
-from pgrun.store.locks import JOB_LOCK, holding
 from pgrun.store.run import Run, read_run, run_paths, setting_folder
 from pgrun.system.processes import with_variables
 from pgrun.text import spelled_exactly

@@ -4,11 +4,10 @@ import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from pgrun.caller import notify
 from pgrun.config.checks import batch_steps, parameter_count
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvCatalogue, EnvFacts
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, notify
 from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.policy import Backend, Policy
 from pgrun.runner import gpus

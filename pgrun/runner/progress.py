@@ -11,9 +11,9 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from pgrun.caller import announce, caller
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, UNUSED, Settings
 from pgrun.envs.catalogue import EnvCatalogue
+from pgrun.messages import announce, caller
 from pgrun.runner.populations import Population
 from pgrun.store.run import Run, setting_folder
 from pgrun.system.processes import usable_cores

@@ -1,18 +1,27 @@
-"""How a training command ends: the result, the figure, and where to look next."""
+"""How a training command ends: the result or the ranked table, the figure, and where to look next."""
 
 import dataclasses
 import functools
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pgrun.caller import announce, to_stderr
+import numpy as np
+
 from pgrun.config.schema import to_dict
-from pgrun.reports.sweep import sum_up
+from pgrun.messages import announce, to_stderr
+from pgrun.reports.history import RETURN, History
+from pgrun.reports.options import Options
+from pgrun.reports.scoring import band_of, rank_training
+from pgrun.reports.tables import results_csv, terminal_text
+from pgrun.store import events
 from pgrun.store.directory import existing
-from pgrun.store.run import EPISODES, UPDATES, Run
+from pgrun.store.files import write_whole, writing
+from pgrun.store.results import write_result
+from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, setting_folder
 from pgrun.store.tables import COUNTS, Table, read_table
-from pgrun.text import for_shell, number, shown_path
+from pgrun.text import for_shell, grouped, number, shown_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,3 +93,42 @@ def _sum_up_one(run: Run) -> str:
         f"Result       final_return {number(summary.final_return)}{solved} after "
         f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training\n"
     )
+
+
+_TAGS = ("across_seeds/mean", "across_seeds/low", "across_seeds/high")
+
+
+def sum_up(root: Path, runs: Sequence[Run]) -> str:
+    """Write a sweep's results, and give the text to print."""
+    histories = [History(run) for run in runs]
+    rankings = rank_training(histories, Options())
+    write_result(root / "results.csv", results_csv(rankings))
+    if runs[0].settings.plot:
+        from pgrun.reports.curves import returns_picture  # which needs Matplotlib
+
+        write_result(root / "returns.png", returns_picture(rankings))
+    _write_seed_bands(histories)
+    return "".join(map(terminal_text, rankings))
+
+
+def _write_seed_bands(histories: Sequence[History]) -> None:
+    """Into the directory above the seeds, so that TensorBoard lists it under the setting's name."""
+    layout = events.margin_chart("Return across seeds, with 95% band", *_TAGS)
+    for seeds in grouped(histories, lambda history: setting_folder(history.run.path)):
+        if len(seeds) < 2:
+            continue
+        ranking, *others = rank_training(seeds, Options(x="steps", statistic="mean"))
+        curve = band_of(ranking, ranking.rows[0], RETURN, smoother=History.recent_mean)
+        if others or len(ranking.rows) > 1 or not curve:
+            continue
+        edges = np.where(np.isnan(curve.low), curve.middle, [curve.low, curve.high])
+        values, folder = np.array([curve.middle, *edges]).T, setting_folder(seeds[0].run.path)
+        scalars = events.scalars(_TAGS, curve.points.astype(np.int64), values, time.time())
+        with writing(folder):
+            for stale in folder.glob(f"{EVENTS}.*.seeds"):
+                stale.unlink()
+        # A new name each time, since a running TensorBoard never rereads a file.
+        write_whole(
+            folder / f"{EVENTS}.{time.time_ns()}.seeds", events.opening(0) + layout + scalars
+        )
+        layout = b""  # TensorBoard merges the layouts of all runs, so one is enough

@@ -7,22 +7,21 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from pgrun.caller import announce, notify
 from pgrun.config.checks import check
 from pgrun.config.schema import BUDGETS, Budget, parse_settings, to_dict
 from pgrun.envs.catalogue import EnvCatalogue
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, announce, notify
 from pgrun.plugins.digests import CODE, DATA, Digests, check_variables, learner_digests
 from pgrun.plugins.imports import check_trust
 from pgrun.runner.execute import execute
-from pgrun.runner.origin import with_origins
+from pgrun.runner.plan import with_origins
 from pgrun.runner.populations import check_devices
 from pgrun.runner.progress import banner
 from pgrun.runner.results import RunResult, conclude
 from pgrun.store import backup, directory
 from pgrun.store.checkpoint import read_checkpoint
+from pgrun.store.directory import holding, refuse_if_live
 from pgrun.store.files import StorageError
-from pgrun.store.locks import holding, refuse_if_live
 from pgrun.store.logs import logs_at
 from pgrun.store.results import list_earlier_results
 from pgrun.store.run import CHECKPOINT, CONFIG, SUMMARY, EarlierBudget, Run, read_run

@@ -23,7 +23,7 @@ from omegaconf import OmegaConf
 from pgrun.config.command import Axis, Override, parse_override
 from pgrun.config.compose import Composer
 from pgrun.config.hydra_internals import Callbacks
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.plugins.generators import globals_preserved
 from pgrun.plugins.imports import open_working_directory
 from pgrun.runner.launchers import job_return, jobs_of, surviving_failures

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 import yaml
 from omegaconf import OmegaConf
 
-from pgrun.caller import announce
 from pgrun.config.command import Axis, Command, Override
 from pgrun.config.compose import Composer, own_hydra_state, resolving
 from pgrun.config.schema import parse_settings, to_dict
 from pgrun.config.trees import Tree, escaped
 from pgrun.envs.catalogue import EnvCatalogue
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError, announce
 from pgrun.runner.destination import Destination
 from pgrun.runner.launchers import Launcher
-from pgrun.runner.origin import inherit
-from pgrun.runner.plan import plan
+from pgrun.runner.plan import inherit, plan
 from pgrun.runner.progress import banner
 from pgrun.runner.results import RunResult, conclude
 from pgrun.runner.study import run_study

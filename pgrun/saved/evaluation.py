@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pgrun.caller import notify
 from pgrun.config.schema import SUCCESS, Settings, parse_settings, to_dict
 from pgrun.config.trees import Values, assigned
 from pgrun.envs.catalogue import EnvCatalogue, EnvFacts
 from pgrun.envs.making import present_id
-from pgrun.errors import UsageError
 from pgrun.kernels.link import start_runtime
+from pgrun.messages import UsageError, notify
 from pgrun.plugins.imports import check_trust
-from pgrun.saved.episodes import Outcomes, Spread, play_policy
+from pgrun.saved.episodes import Outcomes, Rule, Spread, play_policy, play_rule, rules_of
 from pgrun.saved.restore import only_run, open_policy
-from pgrun.saved.rules import Rule, play_rule, rules_of
 from pgrun.saved.video import record
 from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.directory import existing, find_runs

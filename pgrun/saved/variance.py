@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from pgrun.config.checks import MAX_LINEAR_OBSERVATION_SIZE
 from pgrun.config.schema import BaselineSettings, Plugin, Returns, Settings
 from pgrun.envs.catalogue import inspect_env
-from pgrun.errors import UsageError
 from pgrun.estimator.baselines import BASELINES
 from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.weights import step_weights
 from pgrun.kernels.randomness import ANALYSIS
+from pgrun.messages import UsageError
 from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.policy import Backend
 from pgrun.reports import statistics

@@ -12,8 +12,8 @@ import numpy as np
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.instance import Instance
 from pgrun.envs.making import explain_dependency
-from pgrun.errors import UsageError, missing_extra
 from pgrun.kernels.randomness import TESTING
+from pgrun.messages import UsageError, missing_extra
 from pgrun.plugins.generators import repeatable_numerics
 from pgrun.policy.distribution import Sampler
 from pgrun.rollout.base import Request

@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from pgrun.config.schema import Settings, parse_settings
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.state import under, within
 from pgrun.store.files import write_whole
 from pgrun.store.run import (

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 
 _RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1.0)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgrun.config.schema import RECENT_EPISODES, SUCCESS
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.files import FileInUseError, append, refuse_link, write_whole, writing

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from pgrun.caller import notify
+from pgrun.messages import notify
 from pgrun.store.files import FileInUseError, write_whole
 from pgrun.store.run import CONFIG, format_of
 from pgrun.text import shown_path

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Budget, Settings, parse_settings, to_dict
 from pgrun.config.trees import Values
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.plugins.digests import CODE, VARIABLE, Digests
 from pgrun.store.files import write_json, write_whole, writing
 from pgrun.text import spelled_budget, spelled_exactly

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.store.run import UPDATES
 from pgrun.text import shown_path
 

@@ -13,7 +13,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pgrun.caller import called, caller
+from pgrun.messages import called, caller
 from pgrun.system.signals import leave_stopping_to_parent, stop_signals_held
 
 

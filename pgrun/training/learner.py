@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pgrun.caller import notify
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import inspect_env
 from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.estimator import Estimator
 from pgrun.kernels.randomness import EVALUATION, TRAINING
+from pgrun.messages import notify
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episodes_per_start
 from pgrun.rollout.batch import Batch

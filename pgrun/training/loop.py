@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgrun.errors import UsageError
 from pgrun.kernels.link import working_clock
+from pgrun.messages import UsageError
 from pgrun.rollout.batch import Batch, find_faults
 from pgrun.store.checkpoint import Checkpoint, merge_rows, read_checkpoint
 from pgrun.store.run import Run

@@ -13,8 +13,8 @@ from helpers import learner_for, python, set_parameters, settings_for
 from pgrun.envs import integer, normal, register, uniform
 from pgrun.envs.builtin import COMPILED
 from pgrun.envs.catalogue import inspect_env
-from pgrun.errors import UsageError
 from pgrun.kernels.link import kernel
+from pgrun.messages import UsageError
 
 CLASSIC = {
     "CartPole-v1": [2.5, 3, 0.22, 3],

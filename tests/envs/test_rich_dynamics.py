@@ -12,8 +12,8 @@ from pgrun.envs import Dynamics, exponential, poisson, register
 from pgrun.envs.builtin import tables
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.dynamics import with_changes
-from pgrun.errors import UsageError
 from pgrun.kernels.link import kernel
+from pgrun.messages import UsageError
 from pgrun.store.tables import read_table
 
 CELL, MOVES = range(2)

@@ -11,8 +11,8 @@ from fake_gpu import FakeGpu
 from helpers import BASELINES, settings_for
 from msgspec.structs import replace
 
+from pgrun.runner.execute import train_population
 from pgrun.runner.populations import Population
-from pgrun.runner.worker import train_population
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.run import Run
 from pgrun.store.tables import read_table

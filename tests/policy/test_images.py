@@ -11,7 +11,7 @@ from torch import nn
 
 import pgrun
 from pgrun.kernels.each import Layout
-from pgrun.policy.conv import Conv, channel_of_each_value, image_axes
+from pgrun.policy.modules import Conv, channel_of_each_value, image_axes
 from pgrun.policy.normaliser import Normaliser
 
 SPOT = "env=gym env.id=test_images:Spot env.stateless=true"

@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from written_runs import closing_table, column, run_report, write_run
 
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.reports.labels import short_values
 from pgrun.reports.report import report_from_python as report
 

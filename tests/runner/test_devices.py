@@ -10,7 +10,7 @@ from helpers import settings_for
 from msgspec.structs import replace
 
 from pgrun.envs.catalogue import EnvCatalogue
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.plugins.generators import globals_preserved, seed_globals
 from pgrun.runner import gpus
 from pgrun.runner.populations import Population, populations_of

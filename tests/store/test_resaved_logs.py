@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from written_runs import closing_table, write_run
 
-from pgrun.errors import UsageError
+from pgrun.messages import UsageError
 from pgrun.store.tables import read_table
 
 HEAD = "episode,steps,episode_return,episode_length\n"

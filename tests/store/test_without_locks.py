@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import filelock
 import pytest
 
-from pgrun.store import locks
+from pgrun.store import directory
 
 pytest.importorskip("fcntl", reason="Windows always has locks")
 
@@ -30,7 +30,7 @@ def leave_a_lease(host=None):
 import os, socket
 {rename}
 import filelock
-lease = filelock.SoftFileLease({str(LEASE)!r}, lease_duration={locks._LEASE_SECONDS})
+lease = filelock.SoftFileLease({str(LEASE)!r}, lease_duration={directory._LEASE_SECONDS})
 lease.acquire()
 os._exit(0)
 """
@@ -49,7 +49,7 @@ def test_it_starts_and_resumes(train, command, flock, code):
 @pytest.mark.parametrize("host", [None, "elsewhere"])
 def test_a_dead_jobs_lease_is_taken_over(train, command, monkeypatch, host):
     if host:  # on this machine there is no need to wait
-        monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.5)
+        monkeypatch.setattr(directory, "_LEASE_SECONDS", 0.5)
     train(RUN)
     leave_a_lease(host)
     assert ("Waiting" in command("resume run episodes=3").errors) == bool(host)
@@ -58,14 +58,14 @@ def test_a_dead_jobs_lease_is_taken_over(train, command, monkeypatch, host):
 
 def test_a_live_job_is_respected(train, refusal):
     train(RUN)
-    with filelock.SoftFileLease(LEASE, lease_duration=locks._LEASE_SECONDS):
+    with filelock.SoftFileLease(LEASE, lease_duration=directory._LEASE_SECONDS):
         assert "still running" in refusal("resume run episodes=3")
 
 
 def test_a_live_job_on_another_machine_is_respected(train, command, monkeypatch):
-    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(directory, "_LEASE_SECONDS", 0.5)
     train(RUN)
-    with locks.holding(Path("run"), ".pgrun-job-0.lock"):
+    with directory.holding(Path("run"), ".pgrun-job-0.lock"):
         monkeypatch.setattr("socket.gethostname", lambda: "elsewhere")
         errors = command("resume run episodes=3", status=2).errors
     assert "Waiting" in errors and "still running" in errors

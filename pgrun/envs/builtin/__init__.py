@@ -13,7 +13,7 @@ from pgrun.envs.making import Env, layers
 # Keyed by class, not id, so that another id for the same physics gains too, and a subclass does not.
 COMPILED = {
     "gymnasium.envs.classic_control.cartpole.CartPoleEnv": cartpole.DYNAMICS,
-    "pgrun.envs.builtin.cartpole_positions.CartPolePositions": cartpole.POSITIONS,
+    "pgrun.envs.builtin.cartpole.CartPolePositions": cartpole.POSITIONS,
     "gymnasium.envs.classic_control.acrobot.AcrobotEnv": acrobot.DYNAMICS,
     "gymnasium.envs.classic_control.pendulum.PendulumEnv": pendulum.DYNAMICS,
     "gymnasium.envs.classic_control.mountain_car.MountainCarEnv": mountain_car.DISCRETE,

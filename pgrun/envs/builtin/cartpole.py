@@ -1,9 +1,12 @@
 """CartPole (Barto, Sutton and Anderson, 1983). State: position, velocity, angle, angular velocity."""
 
 import math
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 
 from pgrun.envs.dynamics import Dynamics
 from pgrun.kernels.randomness import uniform
@@ -48,7 +51,22 @@ POSITIONS = Dynamics(reset, step, observe_positions, state_size=4)
 
 gym.register(
     "pgrun/CartPolePositions-v0",
-    "pgrun.envs.builtin.cartpole_positions:CartPolePositions",
+    "pgrun.envs.builtin.cartpole:CartPolePositions",
     reward_threshold=475,
     max_episode_steps=500,
 )
+
+
+class CartPolePositions(CartPoleEnv):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        whole: Any = self.observation_space
+        self.observation_space = spaces.Box(whole.low[::2], whole.high[::2])
+
+    def reset(self, **options: Any) -> Any:
+        observation, info = super().reset(**options)
+        return observation[::2].copy(), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = super().step(action)
+        return observation[::2].copy(), *rest

@@ -1,12 +1,30 @@
-"""Who called pgrun, and how to speak to them: the command's user, or a Python program."""
+"""How pgrun speaks to whoever called it: the command's user, or a Python program."""
 
 import contextlib
+import difflib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from pgrun.text import say
+from pgrun.text import for_shell, say
+
+
+class UsageError(Exception):
+    """Something the user can put right. The command line prints it as one line."""
+
+
+def suggest(wrong: str, choices: Iterable[str], otherwise: str | None = None) -> str:
+    """Name the choice nearest to `wrong`. When none is near, say `otherwise`, or list them all."""
+    choices = sorted(choices)
+    if nearest := difflib.get_close_matches(wrong, choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from {', '.join(choices)}." if otherwise is None else otherwise
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    command = f'{for_shell(sys.executable)} -m pip install -e ".[{extra}]"'
+    return UsageError(f"{what} needs the {extra} extra. In pgrun's folder, run: {command}")
 
 
 def to_stderr(text: str) -> None:
