@@ -13,7 +13,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as PlainFigure
 from matplotlib.lines import Line2D
-from msgspec.structs import replace
 
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, TASK_KEYS, UNUSED
 from pgrun.config.trees import Values
@@ -90,7 +89,7 @@ def whole_sweeps(runs: Sequence[Run]) -> list[Values]:
             if config := next(folder.glob(f"seed_*/{CONFIG}"), None):
                 with contextlib.suppress(UsageError):  # a damaged run that nobody asked about
                     others.append(read_run(config.parent))
-    distinct = {repr(replace(run.settings, seed=0)): run for run in (*runs, *others)}
+    distinct = {run.configuration: run for run in (*runs, *others)}
     return [run.settings.identity() | choices_of(run) for run in distinct.values()]
 
 

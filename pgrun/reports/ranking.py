@@ -83,28 +83,31 @@ def choices_of(run: Run) -> Values:
 def rows_of(histories: Sequence[History]) -> list[Row]:
     """Of one environment's runs."""
     records = [history.run.record for history in histories]
-    versions = {item for record in records for item in (record.task | record.learner).items()}
-    digests = {key for key, _ in versions}
+    digested = {item for record in records for item in (record.task | record.learner).items()}
+    digests = {key for key, _ in digested}
     # A run from before a digest was recorded still belongs with the only version there is.
-    edited = sorted(own[0][0] for own in grouped(versions, lambda item: item[0]) if len(own) > 1)
+    edited = sorted(own[0][0] for own in grouped(digested, lambda item: item[0]) if len(own) > 1)
     rows: dict[str, Row] = {}
-    by_seed: dict[tuple[Row, int], History] = {}
-    for history in histories:
-        run, identity = history.run, history.run.identity()
+
+    def row_for(run: Run, version: int) -> Row:
+        identity = run.identity()
         values = {key: value for key, value in identity.items() if key not in digests}
         values |= {key: identity.get(key, UNUSED) for key in edited}
-        # One seed with two curves means a change that nothing records, as in an installed package.
-        for version in itertools.count(2):
-            if (name := repr(sorted(values.items()))) not in rows:  # arguments come in any order
-                of_task = (*run.settings.task(), *run.record.task, _UNRECORDED)
-                task = {key: values[key] for key in sorted(of_task) if key in values}
-                rows[name] = Row(values, task, [], run.settings.budget)
-            row = rows[name]
-            if not (other := by_seed.get((row, run.settings.seed))) or other.agrees_with(history):
-                break
-            values = values | {_UNRECORDED: version}
-        row.repeats += bool(other)
-        by_seed[row, run.settings.seed] = max(history, other or history, key=_completeness)
+        values |= {_UNRECORDED: version} if version > 1 else {}
+        of_task = sorted((*run.settings.task(), *run.record.task, _UNRECORDED))
+        row = Row(values, {k: values[k] for k in of_task if k in values}, [], run.settings.budget)
+        return rows.setdefault(repr(sorted(values.items())), row)  # arguments come in any order
+
+    by_seed: dict[tuple[Row, int], History] = {}
+    for seeds in grouped(histories, lambda history: history.run.configuration):
+        usual = row_for(seeds[0].run, 1)
+        for history in seeds:
+            row, seed, versions = usual, history.run.settings.seed, itertools.count(2)
+            # One seed with two curves means a change that nothing records, as in an installed package.
+            while (other := by_seed.get((row, seed))) and not other.agrees_with(history):
+                row = row_for(history.run, next(versions))
+            row.repeats += bool(other)
+            by_seed[row, seed] = max(history, other or history, key=_completeness)
     for (row, _), history in sorted(by_seed.items(), key=lambda item: item[0][1]):
         row.seeds.append(history)
     return list(rows.values())

@@ -87,7 +87,7 @@ class Episode:
         """Begin the buffer's episode `number`, at its `row`."""
         if number == len(self.buffer.lengths):
             self.write_into(enlarged(self._env, self.buffer, 0, number + 1))
-        self._instance, self._number = instance, number
+        self._instance, self._step_env, self._number = instance, instance.env.step, number
         self._first_row = self.row = row
         self._limit = row + (self._env.max_episode_steps or ENDLESS_STEPS)
         self.rewards: list[float] = []
@@ -100,7 +100,7 @@ class Episode:
             self.rewards.append(0.0)
             return self._end(None, False, None)
         action = int(self._numbers[0]) if self._is_discrete else self._unflatten(self._bounded)
-        result = self._instance.env.step(action)
+        result = self._step_env(action)
         if len(result) != 5:
             raise UsageError(f"The environment is written for the old gym: {OLD_GYM}")
         observation, reward, terminated, truncated, info = result

@@ -113,6 +113,14 @@ class Run:
             getattr(summary, unit) >= amount for unit, amount in settings.budget.items()
         )
 
+    @property
+    def configuration(self) -> str:
+        """The same for the seeds of one job. It is far quicker to find than the `identity`."""
+        record = self.record
+        return repr(
+            (replace(self.settings, seed=0), record.task, record.learner, record.earlier_budgets)
+        )
+
     def identity(self) -> Values:
         """Runs that agree in all of this differ only by seed."""
         values = self.settings.identity() | self.record.task | self.record.learner

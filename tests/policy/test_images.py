@@ -198,6 +198,8 @@ def test_the_gradient_in_pieces_is_the_whole_one(net):
 def test_learning_never_holds_all_the_images_as_floats(net):
     learner = learner_for(f"{LARGE} {net} episodes_per_update=64")
     raw = learner.collect()
+    learner.policy.normaliser.update(raw.observations, raw.layout)
+    gradient_of(learner, learner.policy.as_seen(raw))  # compiling takes memory too
     tracemalloc.start()
     gradient_of(learner, learner.policy.as_seen(raw))
     learner.policy.normaliser.update(raw.observations, raw.layout)

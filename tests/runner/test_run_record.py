@@ -36,14 +36,14 @@ class Shop(Base):
         return observation, self.pay, True, False, info
 """
 BRIEF = "experiment=plain updates=2 episodes_per_update=2 cores=1 plot=false"
-E = f"{BRIEF} env.id=my_shop:Shop"
+E = f"{BRIEF} env.id=recorded_shop:Shop"
 
 
 @pytest.fixture(autouse=True)
 def _shop():
-    Path("my_shop.py").write_text(SHOP)
+    Path("recorded_shop.py").write_text(SHOP)
     yield
-    for name in ("my_shop", "my_baseline"):
+    for name in ("recorded_shop", "my_baseline"):
         sys.modules.pop(name, None)
 
 
@@ -123,10 +123,10 @@ def test_edited_code_is_evaluated_as_a_changed_task(train, command):
     train(f"{E} output_dir=run")
     command("eval run --trust --episodes 2")
     before = Path("run/eval.json").read_bytes()
-    edit("my_shop", "self.pay, True", "self.pay + 7, True")
-    assert "code.my_shop=" in command("eval run --trust --episodes 2").output
+    edit("recorded_shop", "self.pay, True", "self.pay + 7, True")
+    assert "code.recorded_shop=" in command("eval run --trust --episodes 2").output
     (changed,) = (json.loads(path.read_text()) for path in Path("run").glob("eval_*.json"))
-    assert list(changed["changed"]) == ["code.my_shop"] and changed["mean_return"] == 7
+    assert list(changed["changed"]) == ["code.recorded_shop"] and changed["mean_return"] == 7
     assert Path("run/eval.json").read_bytes() == before
 
 
@@ -243,7 +243,7 @@ def test_python_values_need_no_spelling():
             return self.action
 
     (run,) = pgrun.train(
-        {"env.kwargs.table": {"1": 2}, "updates": 1, "plot": False}, env="my_shop:Shop"
+        {"env.kwargs.table": {"1": 2}, "updates": 1, "plot": False}, env="recorded_shop:Shop"
     )
     (result,) = pgrun.evaluate(run, against=[Always(0), Always(1)], episodes=2)
     assert [rule["mean_return"] for rule in result["against"].values()] == [2, 2]
