@@ -89,7 +89,7 @@ def train_or_show(options: argparse.Namespace, more: Sequence[Any] = ()) -> "lis
 
 
 def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunResult]":
-    from pgrun.config.command import Override, parse_override
+    from pgrun.config.command import Axis, Override, parse_override
     from pgrun.config.trees import escaped
     from pgrun.runner.launchers import resume_with
     from pgrun.runner.resume import resume
@@ -98,6 +98,8 @@ def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunRe
     from pgrun.store.directory import existing
 
     root, overrides = existing(directory), list(map(parse_override, settings))
+    if axis := next((override for override in overrides if isinstance(override, Axis)), None):
+        raise UsageError(f"{axis.text} lists several values. Give one, with no comma in a number.")
     for_hydra = [override for override in overrides if override.is_hydras]
     changes = {o.key: None if o.value == "" else o.value for o in overrides if not o.is_hydras}
     if not changes and (study := unfinished_command(root, trust)):

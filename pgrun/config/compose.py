@@ -26,7 +26,7 @@ from pgrun.config.hydra_internals import create_config_search_path, singletons
 from pgrun.config.hydra_settings import refuse_in_other_mode, refuse_swept
 from pgrun.config.loader import Composition, Loader
 from pgrun.config.schema import FROM_ENV, MAX_RUNS, PLUGINS, missing_key, with_budget_and_batch
-from pgrun.config.trees import Tree, escaped
+from pgrun.config.trees import Tree, Values, escaped
 from pgrun.messages import UsageError, advice, environment, missing_extra, option, suggest
 from pgrun.text import spelled, typed_path
 
@@ -59,6 +59,12 @@ def resolving(config: DictConfig) -> Iterator[None]:
         raise UsageError(" ".join(str(error).split())) from None
 
 
+def describe(config: DictConfig, facts: Values) -> None:
+    """Tell Hydra what it would know if it had made the job, for `${hydra:…}` and callbacks."""
+    for key, value in facts.items():
+        OmegaConf.update(config.hydra, key, escaped(value), merge=False, force_add=True)
+
+
 class Composed(NamedTuple):
     tree: Tree  # resolved, but not yet checked
     variables: dict[str, str]  # from hydra.job.env_set
@@ -76,23 +82,21 @@ class Composer:
             ahead = SearchPathQuery(provider="main")
             search_path.prepend("user", f"pgrun-folder://{folder}", ahead)
         self.command, self.loader = command, Loader(search_path, command.config_name)
-        self.overrides = self._expanded(command.overrides)
-        first = [
-            o.choices[0] if isinstance(o, Axis) else o for o in self.overrides if _has_value(o)
-        ]
+        typed = self._expanded(command.overrides)
+        first = [o.choices[0] if isinstance(o, Axis) else o for o in typed if _has_value(o)]
         composition, tree = self._compose(first)
         self.hydra_settings = composition.hydra_settings
         self.config = composition.config
-        with resolving(self.config):
-            self._describe(composition.filled_with(tree), command.overrides)
+        with resolving(composition.filled_with(tree)):
+            describe(self.config, self._facts(command.overrides, composition))
+        self._jobs: dict[int, tuple[Sequence[Override], Composition]] = {}
 
         hydra = self.config.hydra
         self.is_sweep = command.is_sweep or hydra.mode == RunMode.MULTIRUN
         self.is_study = not hydra.sweeper._target_.endswith(".BasicSweeper")
-        in_config = (hydra.sweeper.get("params") or {}).items()
-        self.overrides = self._expanded(
-            [*(parse_override(f"{key}={value}") for key, value in in_config), *self.overrides]
-        )
+        params = hydra.sweeper.get("params") or {}
+        in_config = [parse_override(f"{key}={value}") for key, value in params.items()]
+        self.overrides = self._expanded([*in_config, *typed]) if params else typed
         self.axes = [override for override in self.overrides if isinstance(override, Axis)]
 
     def refuse_in_other_mode(self) -> None:
@@ -139,14 +143,12 @@ class Composer:
     def job(self, overrides: Sequence[Override], number: int, folder: Path) -> Composed:
         composition, tree = self._compose(overrides)
         refuse_swept(composition.hydra_settings, self.hydra_settings)
-        variables: dict[str, str] = composition.variables
+        self._jobs[number], variables = (overrides, composition), composition.variables
         if "${" in (written := repr((tree, variables))):
             if "runtime.output_dir" in written and folder.parent.is_dir():
                 folder.mkdir(exist_ok=True)  # an environment may write there as soon as it is made
             with resolving(self.config):
-                config = self._describe(composition.copy_with(tree), overrides)
-            config.hydra.job.num = config.hydra.job.id = number
-            config.hydra.runtime.output_dir = escaped(str(folder))
+                describe(config := composition.copy_with(tree), self.facts_of_job(number, folder))
             OmegaConf.copy_cache(self.config, config)  # so that ${now:…} is the same for all
             with resolving(config):
                 variables = {name: str(value) for name, value in config.hydra.job.env_set.items()}
@@ -161,17 +163,23 @@ class Composer:
             raise UsageError(f"env=gym needs an id, as in {environment('Taxi-v4')}.")
         return Composed(with_budget_and_batch(tree, _keys(overrides)), variables)
 
-    def _describe(self, config: DictConfig, overrides: Sequence[Override]) -> DictConfig:
-        """Tell Hydra of the overrides that it did not apply, for `${hydra:…}` and callbacks."""
-        job, own = config.hydra.job, [o for o in overrides if not o.is_hydras]
-        naming = job.config.override_dirname
+    def facts_of_job(self, number: int, folder: Path) -> Values:
+        """For `describe`. Only its number and folder, if this command did not compose it."""
+        facts = self._facts(*self._jobs[number]) if number in self._jobs else {}
+        return facts | {"job.num": number, "job.id": number, "runtime.output_dir": str(folder)}
+
+    def _facts(self, overrides: Sequence[Override], composition: Composition) -> Values:
+        hydra, own = composition.config.hydra, [o for o in overrides if not o.is_hydras]
+        naming = hydra.job.config.override_dirname
         named = sorted(o.text for o in own if o.key not in naming.exclude_keys)
-        config.hydra.overrides.task = escaped([override.text for override in own])
-        job.override_dirname = escaped(naming.item_sep.join(named).replace("=", naming.kv_sep))
-        return config
+        return {
+            "overrides.task": [override.text for override in own],
+            "job.override_dirname": naming.item_sep.join(named).replace("=", naming.kv_sep),
+            "runtime.choices": dict(hydra.runtime.choices),
+        }
 
     def _compose(self, overrides: Sequence[Override]) -> tuple[Composition, Tree]:
-        for choice in filter(self.loader.is_choice, overrides):
+        for choice in filter(self.loader.needs_hydra, overrides):
             names = choice.value if isinstance(choice.value, list) else [choice.value]
             is_named = choice.prefix == "~" or all(isinstance(name, str) for name in names)
             if not (is_named or choice.is_hydras):

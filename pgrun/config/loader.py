@@ -64,7 +64,7 @@ class Loader(EditingLoader):
         self._compositions: dict[str, Composition] = {}
         self._groups: dict[str, bool] = {}
 
-    def is_choice(self, override: Override) -> bool:
+    def needs_hydra(self, override: Override) -> bool:
         """Whether it selects a group's file, or is Hydra's own: then only Hydra can apply it."""
         if (key := override.key.partition("@")[0]) not in self._groups:
             self._groups[key] = self.has_group(key)
@@ -72,14 +72,14 @@ class Loader(EditingLoader):
 
     def compose(self, overrides: Sequence[Override]) -> tuple[Composition, Tree]:
         """The files for one job, and its settings as they were written."""
-        choices = list({o.key: o for o in overrides if self.is_choice(o)}.values())
+        choices = list({o.key: o for o in overrides if self.needs_hydra(o)}.values())
         groups = {choice.key for choice in choices if not choice.prefix} - {"experiment"}
         composition = self._load(choices, groups)
-        values = [override for override in overrides if not self.is_choice(override)]
-        if any(o.key not in {c.key for c in choices} for o in overrides if self.is_choice(o)):
-            return self.compose(overrides)  # hydra.searchpath has added a group
+        values = [override for override in overrides if not self.needs_hydra(override)]
+        if any(o.key not in {c.key for c in choices} for o in overrides if self.needs_hydra(o)):
+            return self.compose(overrides)  # `_load` has found a further group
 
-        tree = applied(composition.tree, values)
+        tree, as_typed = applied(composition.tree, values), composition
         if "env" not in groups and _is_for_another(composition.files, _id_in(tree)):
             own = Override.of("env", self._env_name(composition.resolved_id(tree)))
             composition = self._load([own, *choices], groups, own_id=_id_in(tree))
@@ -88,7 +88,7 @@ class Loader(EditingLoader):
         if composition.discarded:
             keys = ", ".join(composition.discarded)
             notify(f"Your choices replace these settings of the recipe: {keys}.")
-        return composition, applied(composition.tree, values)
+        return composition, tree if composition is as_typed else applied(composition.tree, values)
 
     def _is_recipes_own(self, typed: Composition, choices: list[Override], env_id: Any) -> bool:
         """Whether `env=` only names the environment that the recipe's `env` keys were written for."""
@@ -115,7 +115,7 @@ class Loader(EditingLoader):
                 )
             refuse_unsupported(config, given := given_settings(self._files, choices))
             self._compositions[key] = Composition(config, self._files, given, self._discarded)
-            self._groups.clear()
+            self._groups.clear()  # the files' hydra.searchpath may add some
         return self._compositions[key]
 
     def edit(self, files: list[ConfigFile]) -> None:

@@ -49,7 +49,7 @@ class EpisodeQueue:
         shared: Any = None,
     ) -> None:
         self._size, self._by_steps, self._width = int(request.sizes[run]), request.by_steps, width
-        self._progress = shared.get_obj() if shared else QueueCounts(needed=sys.maxsize)
+        self._counts = shared.get_obj() if shared else QueueCounts(needed=sys.maxsize)
         self._lock = shared.get_lock() if shared else contextlib.nullcontext()
         self._latest = range(0)
         # Only then can another process finish the batch while this one is in an episode.
@@ -58,20 +58,20 @@ class EpisodeQueue:
     def take(self, finished_steps: int) -> range:
         """The next episodes, given the steps in the latest. Empty once there are enough."""
         with self._lock:
-            progress = self._progress
-            progress.steps_finished += finished_steps
-            progress.after_finished = max(progress.after_finished, self._latest.stop)
-            if (progress.steps_finished if self._by_steps else progress.started) >= self._size:
-                progress.needed = min(progress.needed, progress.after_finished)
+            counts = self._counts
+            counts.steps_finished += finished_steps
+            counts.after_finished = max(counts.after_finished, self._latest.stop)
+            if (counts.steps_finished if self._by_steps else counts.started) >= self._size:
+                counts.needed = min(counts.needed, counts.after_finished)
                 return range(0)
-            first = progress.started
-            progress.started = min(first + self._width(first), self._size)
-            self._latest = range(first, progress.started)
+            first = counts.started
+            counts.started = min(first + self._width(first), self._size)
+            self._latest = range(first, counts.started)
             return self._latest
 
     def _is_overtaken(self) -> bool:
         """Whether earlier episodes already have enough steps, so that the latest may be cut short."""
-        return self._latest.start >= self._progress.needed
+        return self._latest.start >= self._counts.needed
 
 
 # The instance for each of the episodes that are played together.
@@ -99,7 +99,7 @@ class GymPlayer(abc.ABC):
 
     @abc.abstractmethod
     def play(
-        self, instances: Instances, request: Request, run: int, policy: State, queue: EpisodeQueue
+        self, instances: Instances, request: Request, run: int, state: State, queue: EpisodeQueue
     ) -> list[Played]: ...
 
 
@@ -120,9 +120,9 @@ class CompiledPlayer(GymPlayer):
         return Episode(self.env, self.sampler, empty_batch(self.env, 1, 1), self.policy.compiled())
 
     def play(
-        self, instances: Instances, request: Request, run: int, policy: State, queue: EpisodeQueue
+        self, instances: Instances, request: Request, run: int, state: State, queue: EpisodeQueue
     ) -> list[Played]:
-        self.policy.load_state(policy)
+        self.policy.load_state(state)
         episode, is_overtaken, indices = self._episode, queue.is_overtaken, list[int]()
         steps = length = 0
         while chosen := queue.take(length):
@@ -159,9 +159,9 @@ class LockstepPlayer(GymPlayer):
         return min(2 ** (((episodes - 1).bit_length() + 1) // 2), _MOST_ON_A_CPU)
 
     def play(
-        self, instances: Instances, request: Request, run: int, policy: State, queue: EpisodeQueue
+        self, instances: Instances, request: Request, run: int, state: State, queue: EpisodeQueue
     ) -> list[Played]:
-        self.policy.load_state(policy)
+        self.policy.load_state(state)
         act, played, steps = self.policy.frozen(), [], 0
         if request.purpose == REPLAY:  # which compares episodes to the bit
             act = functools.partial(self._row_by_row, act)

@@ -38,7 +38,7 @@ class GymRollout(Rollout):
         self._instances: dict[tuple[int, int], Instance] = {}
         self._saved: np.ndarray | None = None  # a stateful environment's run trains alone
         if runs[0].env.stateless and not env.is_gymnasium_only:
-            check_replay(self._player, runs[0], self._policy_of(0, policy.state()))
+            check_replay(self._player, runs[0], self._state_of(0, policy.state()))
 
     def _instance(self, run: int, slot: int = 0) -> Instance:
         if (run, slot) not in self._instances:
@@ -47,23 +47,22 @@ class GymRollout(Rollout):
             )
         return self._instances[run, slot]
 
-    def _policy_of(self, run: int, state: State) -> State:
-        return {name: rows[run : run + 1] for name, rows in state.items()}
+    def _state_of(self, run: int, states: State) -> State:
+        return {name: rows[run : run + 1] for name, rows in states.items()}
 
     def play(self, request: Request) -> Batch:
-        state, parts, counts = self.policy.state(), [], np.zeros_like(request.sizes)
+        states, parts, counts = self.policy.state(), [], np.zeros_like(request.sizes)
         for run in request.sizes.nonzero()[0].tolist():
-            policy = self._policy_of(run, state)
+            state = self._state_of(run, states)
             if request.purpose == EVALUATION and not self.env.is_stateless:
-                parts.append(self._play_apart(request, run, policy))
+                parts.append(
+                    play_apart(self._player, self._runs[run], request, run, state, self._saved)
+                )
             else:
                 instances = functools.partial(self._instance, run)
-                parts.append(self._workers.play(instances, request, run, policy))
+                parts.append(self._workers.play(instances, request, run, state))
             counts[run] = len(parts[-1].lengths)
         return join(parts, counts)
-
-    def _play_apart(self, request: Request, run: int, policy: State) -> Batch:
-        return play_apart(self._player, self._runs[run], request, run, policy, self._saved)
 
     def accept_batch(self) -> None:
         if not self.env.is_stateless:
@@ -91,7 +90,7 @@ def play_apart(
     settings: Settings,
     request: Request,
     run: int,
-    policy: State,
+    state: State,
     wrappers_state: np.ndarray | None = None,
     width: int = 1,
 ) -> Batch:
@@ -101,21 +100,19 @@ def play_apart(
             for _ in range(width)
         ]
         queue = EpisodeQueue(request, run, lambda _: width)
-        return in_order(player.play(instances.__getitem__, request, run, policy, queue))
+        return in_order(player.play(instances.__getitem__, request, run, state, queue))
 
 
-def check_replay(player: GymPlayer, settings: Settings, policy: State) -> None:
+def check_replay(player: GymPlayer, settings: Settings, state: State) -> None:
     """An episode must be the same after another one, or beside it, as it is on its own.
 
     Tells `player` if that holds only with the global generators kept apart.
     """
     pair = Request.for_one_run(REPLAY, settings.seed, 0, 2)
-    alone = play_apart(
-        player, settings, Request.for_one_run(REPLAY, settings.seed, 1, 1), 0, policy
-    )
+    alone = play_apart(player, settings, Request.for_one_run(REPLAY, settings.seed, 1, 1), 0, state)
 
     def difference(who: GymPlayer, width: int) -> str | None:
-        both = play_apart(who, settings, pair, 0, policy, width=width)
+        both = play_apart(who, settings, pair, 0, state, width=width)
         for name in ("observations", "rewards"):
             second, first = getattr(both, name)[both.lengths[0] :], getattr(alone, name)
             if second.tobytes() != first[: who.env.max_episode_steps].tobytes():

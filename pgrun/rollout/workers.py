@@ -35,13 +35,13 @@ _WORTH_SHARING_SECONDS = 0.003
 def _play_share(
     player: GymPlayer,
     instances: Instances,
-    progress: Any,
+    counts: Any,
     request: Request,
     run: int,
-    policy: State,
+    state: State,
 ) -> list[Played]:
-    queue = EpisodeQueue(request, run, functools.partial(player.width, request, run), progress)
-    return player.play(instances, request, run, policy, queue)
+    queue = EpisodeQueue(request, run, functools.partial(player.width, request, run), counts)
+    return player.play(instances, request, run, state, queue)
 
 
 def in_order(parts: list[Played], steps: int | None = None) -> Batch:
@@ -67,21 +67,21 @@ class Workers:
     def __init__(self, runs: list[Settings], player: GymPlayer, cores: Cores) -> None:
         self._runs, self._player, self._cores = runs, player, cores
         self._children: list[Child] = []
-        self._progress: Any = None
+        self._counts: Any = None
         self._most = cores.count - 1 if cores.start_method else 0
         self._seconds_of_play = _WORTH_SHARING_SECONDS * self._most
 
-    def play(self, instances: Instances, request: Request, run: int, policy: State) -> Batch:
+    def play(self, instances: Instances, request: Request, run: int, state: State) -> Batch:
         size, worth = int(request.sizes[run]), int(self._seconds_of_play / _WORTH_SHARING_SECONDS)
         groups = -(-size // self._player.width(request, run, 0))
         children = self._start(min(self._most, groups - 1, worth))
         if children:
-            self._progress.get_obj().restart()
-        progress, began = self._progress if children else None, time.perf_counter()
+            self._counts.get_obj().restart()
+        counts, began = self._counts if children else None, time.perf_counter()
         try:
             for child in children:
-                child.pipe.send((request, run, policy))
-            parts = _play_share(self._player, instances, progress, request, run, policy)
+                child.pipe.send((request, run, state))
+            parts = _play_share(self._player, instances, counts, request, run, state)
             for child in children:
                 parts += iter(functools.partial(_reply, child), None)
         except BaseException:  # the others may be stuck in an episode
@@ -93,12 +93,12 @@ class Workers:
 
     def _start(self, count: int) -> list[Child]:
         while len(self._children) < count:
-            self._progress = self._progress or self._cores.context.Value(QueueCounts)
+            self._counts = self._counts or self._cores.context.Value(QueueCounts)
             arguments = (
                 self._runs,
                 self._player.sampler,
                 self._player.separates_generators,
-                self._progress,
+                self._counts,
             )
             self._children.append(Child(self._cores, _serve, *arguments))
         return self._children[:count]
@@ -125,7 +125,7 @@ def _serve(
     runs: list[Settings],
     sampler: Sampler,
     separates_generators: bool,
-    progress: Any,
+    counts: Any,
 ) -> None:
     env = inspect_env(runs[0].env)
     with (
@@ -138,10 +138,10 @@ def _serve(
         instance_of = functools.cache(
             lambda run, _: stack.enter_context(contextlib.closing(Instance(runs[run], env)))
         )
-        for request, run, policy in iter(pipe.recv, None):
+        for request, run, state in iter(pipe.recv, None):
             try:
                 parts = _play_share(
-                    player, functools.partial(instance_of, run), progress, request, run, policy
+                    player, functools.partial(instance_of, run), counts, request, run, state
                 )
             except UsageError as error:
                 pipe.send(error)

@@ -12,7 +12,7 @@ from pgrun.config.hydra_internals import unresolved
 from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.messages import UsageError
 from pgrun.runner.progress import resume_command
-from pgrun.runner.resume import reopened
+from pgrun.runner.resume import checked_for_resume
 from pgrun.store import directory
 from pgrun.store.directory import COMMAND_LOCK, holding
 from pgrun.store.files import write_whole
@@ -32,9 +32,9 @@ class Destination(contextlib.ExitStack):
     def __init__(self, composer: Composer, may_continue: bool = False) -> None:
         super().__init__()
         config = composer.config
-        hydras = config.hydra.sweep if composer.is_sweep else config.hydra.run
+        section = config.hydra.sweep if composer.is_sweep else config.hydra.run
         with resolving(config):
-            node, key = (hydras, "dir") if config.output_dir is None else (config, "output_dir")
+            node, key = (section, "dir") if config.output_dir is None else (config, "output_dir")
             chosen, written = node[key], str(unresolved(node, key))
         for name in (axis.key for axis in composer.axes):
             if name == "output_dir" or re.search(
@@ -107,7 +107,7 @@ class Destination(contextlib.ExitStack):
             raise self._occupied()
         run = dataclasses.replace(run, record=found.record)
         with with_variables(run.variables):
-            return run if run.is_finished else reopened(run, envs)
+            return run if run.is_finished else checked_for_resume(run, envs)
 
     def _command(self) -> str:
         """For a report's page. Hydra's own values may be secrets, and output_dir is taken now."""

@@ -23,11 +23,11 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from pgrun.config.command import Command, Override
-from pgrun.config.compose import Composer, own_hydra_state
+from pgrun.config.compose import Composer, describe, own_hydra_state, resolving
 from pgrun.config.hydra_internals import Callbacks, value_or_error
 from pgrun.config.hydra_settings import start_logging
 from pgrun.config.schema import to_dict
-from pgrun.config.trees import escaped
+from pgrun.config.trees import Values, escaped
 from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.messages import UsageError, notify
 from pgrun.plugins.imports import guarded_path, open_working_directory
@@ -39,7 +39,6 @@ from pgrun.store.directory import JOB_LOCK, holding
 from pgrun.store.files import refuse_linked_folder
 from pgrun.store.run import Run, read_run, run_paths, setting_folder
 from pgrun.system.processes import with_variables
-from pgrun.text import spelled_exactly
 
 # For each plugin: a key, the plugin's own default, and the value that pgrun puts in its place.
 _DEFAULTS: dict[str, list[tuple[str, Any, Any]]] = {
@@ -103,7 +102,7 @@ class Launcher:
         if self._composer.is_sweep:
             self._callbacks.on_multirun_end(config=config, config_name=name)
         elif config.hydra.callbacks:
-            returned = job_return(runs, _job_config(config, runs))
+            returned = job_return(runs, _job_config(config, runs, self._facts(runs)))
             self._callbacks.on_run_end(config=config, config_name=name, job_return=returned)
 
     def execute(self, runs: Sequence[Run], envs: EnvCatalogue) -> None:
@@ -115,9 +114,15 @@ class Launcher:
             else:
                 self._send(jobs[first : first + size])
 
+    def _facts(self, job: Sequence[Run]) -> Values:
+        first = job[0]
+        with resolving(self._config):
+            facts = self._composer.facts_of_job(first.record.job, setting_folder(first.path))
+        return facts | {"job.env_set": dict(first.variables)}
+
     def _execute_here(self, jobs: Sequence[Sequence[Run]], envs: EnvCatalogue) -> None:
         heard = jobs if self._config.hydra.callbacks else []  # their configs are slow to make
-        configs = [_job_config(self._config, job) for job in heard]
+        configs = [_job_config(self._config, job, self._facts(job)) for job in heard]
         for config in configs:
             HydraConfig.instance().set_config(config)
             self._callbacks.on_job_start(config=config, task_function=execute)  # type: ignore[arg-type]
@@ -128,9 +133,7 @@ class Launcher:
 
     def _send(self, jobs: Sequence[Sequence[Run]]) -> None:
         config, directories = self._config, [[str(run.path) for run in job] for job in jobs]
-        loader: Any = _JobLoader(
-            {job[0].path: job[0].variables for job in jobs if job[0].variables}
-        )
+        loader: Any = _JobLoader({str(job[0].path): self._facts(job) for job in jobs})
         names_code = config.hydra.callbacks or any(job[0].settings.imports() for job in jobs)
         task = _SentJob(
             self._root, _reserved_cores(config.hydra.launcher), os.getcwd() if names_code else None
@@ -166,17 +169,12 @@ def jobs_of(runs: Sequence[Run]) -> list[list[Run]]:
     return [list(job) for _, job in by_job]
 
 
-def _job_config(commands: DictConfig, job: Sequence[Run]) -> DictConfig:
-    """What Hydra shows callbacks of a job: its settings, and the command's `hydra` section."""
-    config, first = copy.deepcopy(commands), job[0]
-    with open_dict(config), open_dict(config.hydra.job):
-        config.update(escaped(to_dict(first.settings)), num_seeds=len(job))
-        config.hydra.job.directories = escaped([str(run.path) for run in job])
-    swept = [f"{key}={spelled_exactly(value)}" for key, value in first.record.swept.items()]
-    config.hydra.overrides.task = escaped(swept)
-    config.hydra.job.env_set = escaped(dict(first.variables))
-    config.hydra.job.num = config.hydra.job.id = first.record.job
-    config.hydra.runtime.output_dir = escaped(str(setting_folder(first.path)))
+def _job_config(of_command: DictConfig, job: Sequence[Run], facts: Values) -> DictConfig:
+    """What Hydra shows callbacks of a job: its settings, and a `hydra` section."""
+    config = copy.deepcopy(of_command)
+    with open_dict(config):
+        config.update(escaped(to_dict(job[0].settings)), num_seeds=len(job))
+    describe(config, facts | {"job.directories": [str(run.path) for run in job]})
     return config
 
 
@@ -184,12 +182,11 @@ def _job_config(commands: DictConfig, job: Sequence[Run]) -> DictConfig:
 class _JobLoader:
     """In place of Hydra's loader, so that no launcher composes a job a second time."""
 
-    variables: Mapping[Path, Mapping[str, str]]  # by a job's first run
+    facts: Mapping[str, Values]  # by a job's first directory
 
-    def load_sweep_config(self, commands: DictConfig, directories: Sequence[str]) -> DictConfig:
-        first, *others = [read_run(Path(directory)) for directory in directories]
-        first = dataclasses.replace(first, variables=self.variables.get(first.path, {}))
-        return _job_config(commands, [first, *others])
+    def load_sweep_config(self, of_command: DictConfig, directories: Sequence[str]) -> DictConfig:
+        job = [read_run(Path(directory)) for directory in directories]
+        return _job_config(of_command, job, self.facts[directories[0]])
 
 
 @dataclasses.dataclass

@@ -34,7 +34,7 @@ def plan(
     envs: EnvCatalogue,
     first_number: int = 0,
 ) -> list[Run]:
-    """A run for each seed of each job. Nothing is written, but for a folder that a job asks for."""
+    """A run for each seed of each job. It writes only a job's folder, if a setting names that."""
     command = repr([root, *(override.text for override in composer.overrides)])
     digest = hashlib.sha256(os.fsencode(command)).hexdigest()[:8]
     runs: dict[Path, Run] = {}
@@ -73,8 +73,8 @@ def plan(
             own = replace(settings, seed=seed, num_seeds=1, output_dir=None)
             runs[path] = Run(path, own, record, variables)
 
-    # A tuner that chooses among names may find a use for a setting in a later batch.
-    if not (composer.is_study and any(isinstance(override.value, str) for override in swept)):
+    # A tuner that chooses among listed values may find a use for a setting in a later batch.
+    if not (composer.is_study and any(axis.choices for axis in composer.axes)):
         for key, reason in without_effect[0].items():
             if all(key in of_job for of_job in without_effect):
                 raise UsageError(f"{key} has no effect with {reason}")
@@ -176,7 +176,7 @@ def _refuse_other_policy(ours: Values, theirs: Values, typed: set[str]) -> None:
 
 
 def with_origins(runs: Sequence[Run], envs: EnvCatalogue) -> list[Run]:
-    """Record the policy that each run starts from. It must fit the run's environment."""
+    """Record the policy that each run will start from, if it has not started. It must fit."""
 
     @functools.cache
     def opened(directory: Path, which: str) -> tuple[dict[str, Any], str | None]:
@@ -194,7 +194,7 @@ def with_origins(runs: Sequence[Run], envs: EnvCatalogue) -> list[Run]:
         return hashlib.sha256(digests.encode()).hexdigest()[:8]
 
     def recorded(run: Run) -> Run:
-        if not (init := run.settings.init).origin:
+        if not (init := run.settings.init).origin or run.has_checkpoint:
             return run
         started_from, spaces = opened(
             directory := _origin_directory(run.settings), str(init.checkpoint)

@@ -49,22 +49,18 @@ def resume(
         refuse_if_live(root)
         directory.finish_laying_out(root)
         before, envs = directory.find_runs(root), EnvCatalogue()
-        runs = {run.path: _changed(run, changes) for run in before}
+        runs = {run.path: _with_changes(run, changes) for run in before}
         unfinished = [run for run in runs.values() if not run.is_finished]
         if not unfinished:
             announce(
                 "Every run has finished. To train further, give a larger budget, such as episodes=N."
             )
-            return conclude(root, before, _settle(before))
+            return conclude(root, before, _end_backups(before))
 
         for run in unfinished:
             check_trust(run.settings, run.path, trust)
-        unfinished = [reopened(run, envs) for run in unfinished]
+        unfinished = with_origins([checked_for_resume(run, envs) for run in unfinished], envs)
         runs |= {run.path: run for run in unfinished}
-        # One that has not started will start from whatever `init.from` holds now.
-        waiting = with_origins([run for run in unfinished if not run.has_checkpoint], envs)
-        runs |= {run.path: run for run in waiting}
-        unfinished = [runs[run.path] for run in unfinished]
         (launcher.check if launcher else check_devices)(unfinished, envs)
 
         for folder in {root, *runs}:
@@ -81,17 +77,19 @@ def resume(
                 execute(root, unfinished, envs)
         except Exception as error:
             refuse_if_live(root)  # a launcher's jobs may have outlived it
-            if _settle(unfinished) and isinstance(error, StorageError):  # which ends with a command
+            if _end_backups(unfinished) and isinstance(
+                error, StorageError
+            ):  # which ends with a command
                 again = (f"{key}={spelled(value)}" for key, value in changes.items())
                 raise UsageError(f"{error} {for_shell(*again)}") from None
             raise
-        undone = _settle(unfinished)
+        undone = _end_backups(unfinished)
         if changes and len(undone) == len(unfinished):  # nothing came of them, so no run keeps them
             directory.lay_out(root, [run for run in before if run.path not in undone])
         return conclude(root, list(map(read_run, runs)) if undone else list(runs.values()), undone)
 
 
-def _changed(run: Run, changes: Mapping[str, Any]) -> Run:
+def _with_changes(run: Run, changes: Mapping[str, Any]) -> Run:
     if not changes:
         return run
     tree = to_dict(run.settings)
@@ -104,10 +102,14 @@ def _changed(run: Run, changes: Mapping[str, Any]) -> Run:
                 f"{unit}={amount} is a total, and {run.path} has already reached {reached}."
             )
     changed = dataclasses.replace(run, settings=settings)
-    return _extended(changed, run.settings.budget, run.is_finished) if summary.episodes else changed
+    return (
+        _with_earlier_budget(changed, run.settings.budget, run.is_finished)
+        if summary.episodes
+        else changed
+    )
 
 
-def _extended(run: Run, earlier: Budget, was_spent: bool) -> Run:
+def _with_earlier_budget(run: Run, earlier: Budget, was_spent: bool) -> Run:
     """With a record of the budget that it has trained under, if that was another."""
     budgets = run.record.earlier_budgets
     if earlier in (run.settings.budget, *(one.budget for one in budgets)):
@@ -131,13 +133,13 @@ def _explain_rate(before: Sequence[Run], now: Mapping[Path, Run]) -> None:
             return
 
 
-def reopened(run: Run, envs: EnvCatalogue) -> Run:
+def checked_for_resume(run: Run, envs: EnvCatalogue) -> Run:
     """A run that was laid out earlier, checked, and with its record brought up to date."""
     check_variables(run.record.task, run.path)
     env, summary = envs(run.settings.env, run.variables), run.read_summary()
     check(run.settings, env)
     checkpoint = read_checkpoint(run.path) if run.has_checkpoint else None
-    logs_at(run.path, checkpoint)
+    logs_at(run.path, checkpoint)  # which refuses logs that do not fit it
     if checkpoint:
         then, now = checkpoint.settings.values(), run.settings.values()
         for key in checkpoint.settings.differences(run.settings):
@@ -147,7 +149,7 @@ def reopened(run: Run, envs: EnvCatalogue) -> Run:
                     f"{key}={then.get(key)}. Undo the edit, or start a new run."
                 )
         # The budget may have been edited in config.yaml.
-        run = _extended(run, checkpoint.settings.budget, summary.status == "finished")
+        run = _with_earlier_budget(run, checkpoint.settings.budget, summary.status == "finished")
     elif summary.episodes and summary.status != "failed":  # a failed run may never have had one
         raise UsageError(
             f"{run.path} has trained for {summary.episodes:,} episodes, but its {CHECKPOINT} is gone. "
@@ -182,8 +184,12 @@ def _with_digests(run: Run, task: Digests, learner: Digests) -> Run:
         )
         return f"{versions}>{digest}"
 
-    task = record.task | {key: continued(key, digest) for key, digest in task.items()}
-    learner = record.learner | {key: continued(key, digest) for key, digest in learner.items()}
+    def updated(recorded: Digests, present: Digests) -> Digests:
+        """A file that was not there at first is one that the run itself writes."""
+        tracked = [key for key in present if key in recorded or key.startswith(CODE)]
+        return recorded | {key: continued(key, present[key]) for key in tracked}
+
+    task, learner = updated(record.task, task), updated(record.learner, learner)
     return dataclasses.replace(
         run, record=replace(record, task=task, learner=learner, changes=changes)
     )
@@ -199,8 +205,8 @@ def _back_up(before: Sequence[Run], unfinished: Sequence[Run]) -> None:
             backup.make(run.path)
 
 
-def _settle(runs: Sequence[Run]) -> dict[Path, str]:
-    """Put back each finished run that then failed, or trained no further. Gives what went wrong."""
+def _end_backups(runs: Sequence[Run]) -> dict[Path, str]:
+    """Discard each, or restore it if the run failed or trained no further. Gives what went wrong."""
     undone = {}
     for run in runs:
         if not backup.exists(run.path):

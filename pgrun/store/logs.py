@@ -170,8 +170,8 @@ class RunLog:
         steps, values = np.array([summary.steps]), np.array([[summary.final_return]])
         self._append(self._events, events.scalars(["final_return"], steps, values, time.time()))
 
-    def sizes(self, durable: bool) -> dict[str, int]:
-        """Of the event files, with every row of every log on disk. Raises FileInUseError until then."""
+    def sync(self, durable: bool) -> dict[str, int]:
+        """Put every row on disk, or raise FileInUseError. Gives the event files' sizes."""
         for name in self._waiting:
             self._catch_up(name)
         if durable:

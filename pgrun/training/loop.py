@@ -126,7 +126,7 @@ class Loop:
 
     def _save(self, rows: np.ndarray, status: str, error: str | None = None) -> None:
         if len(rows):
-            self._learner.active[self._recorder.save(rows, status, error)] = False
+            self._learner.active[self._recorder.stage(rows, status, error)] = False
 
     @contextlib.contextmanager
     def _saving_on_error(self) -> Iterator[None]:

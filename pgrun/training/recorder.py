@@ -166,7 +166,7 @@ class Recorder:
             device=self._learner.backend.device,
         )
 
-    def save(self, rows: np.ndarray, status: str, error: str | None = None) -> list[int]:
+    def stage(self, rows: np.ndarray, status: str, error: str | None = None) -> list[int]:
         """Copy these runs' state, for the next flush to write. Returns those that have ended.
 
         A run whose weights are not finite is saved as failed, with its earlier checkpoint.
@@ -208,7 +208,7 @@ class Recorder:
             run, log = self._runs[row], self._logs[row]
             try:
                 # Only a checkpoint that replaces another has anything to lose to a power cut.
-                sizes = log.sizes(durable=run.has_checkpoint)
+                sizes = log.sync(durable=run.has_checkpoint)
                 if checkpoint:
                     write_checkpoint(dataclasses.replace(checkpoint, log_sizes=sizes))
             except FileInUseError as error:

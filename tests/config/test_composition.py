@@ -265,3 +265,17 @@ def test_job_callbacks_logging_and_batches(train, monkeypatch, launch, expected)
 
 def test_a_recipes_section_cannot_set_anything_else(refusal):
     assert "Move gamma to the top level" in refusal("gamma=0.5 +budget.gamma=0.9")
+
+
+class Notes(Callback):
+    def on_job_end(self, config, job_return, **_):
+        facts = [config.hydra.runtime.choices.baseline, *job_return.overrides]
+        Path(config.hydra.job.override_dirname).write_text(" ".join(facts))
+
+
+@pytest.mark.parametrize("launcher", ["pgrun", "basic"])
+def test_a_callback_is_told_of_its_own_job(train, launcher):
+    callback = "+hydra.callbacks.notes._target_=test_composition.Notes"
+    train(f"-m updates=1 baseline=none,value {callback} hydra/launcher={launcher}")
+    told = Path("baseline=value,plot=false,updates=1").read_text()
+    assert told == "value plot=false updates=1 baseline=value"

@@ -190,6 +190,7 @@ def test_finished_runs_are_left_alone(train, command, refusal):
     stamp = Path("run/checkpoint.safetensors").stat().st_mtime_ns
     assert "Every run has finished" in command("resume run").output
     assert "already reached 16" in refusal("resume run episodes=8")
+    assert "several values" in refusal("resume run episodes=32 steps=1,000")
     assert "cannot change lr" in refusal("resume run lr=0.1")
     assert Path("run/checkpoint.safetensors").stat().st_mtime_ns == stamp
 

@@ -119,6 +119,13 @@ def test_a_file_that_an_argument_names_has_its_digest(train, command):
     assert "data of env.kwargs.csv has changed" in command("resume runs/a updates=3 --trust").errors
 
 
+def test_a_file_that_the_run_writes_is_not_its_data(train, command):
+    train(f"{E} +env.kwargs.token=trace.log output_dir=run")
+    for updates in (3, 4):
+        Path("trace.log").write_text(str(updates))
+        assert "changed" not in command(f"resume run updates={updates} --trust").errors
+
+
 def test_edited_code_is_evaluated_as_a_changed_task(train, command):
     train(f"{E} output_dir=run")
     command("eval run --trust --episodes 2")

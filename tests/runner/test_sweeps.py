@@ -137,3 +137,8 @@ def test_the_ready_tuning_config():
     )
     assert done.returncode == 0, done.stderr
     assert len(list(Path("s").glob("trial_00[012]/seed_0/summary.json"))) == 3
+
+
+def test_a_study_may_type_a_setting_that_only_some_trials_use(train):
+    study = "hydra/sweeper=optuna hydra/sweeper/sampler=grid hydra.sweeper.n_jobs=1"
+    assert len(train(f"-m {study} episodes=8 net.hidden=[8],[] net.activation=tanh")) == 2
