@@ -16,7 +16,7 @@ env:
   max_episode_steps: null  # null uses the limit that the environment registers, if any
   solved_at: null  # null uses the reward threshold that the environment registers, if any
   compiled: true
-  action_mask: false
+  action_mask: false  # true, or the name of the key or method that holds the mask
   stateless: null  # true if episodes share no state; null assumes so only where pgrun knows it
   log_info: []
 
@@ -29,6 +29,7 @@ init:
   bias: null
   from: null  # the directory of a run whose policy this run starts from
   checkpoint: last
+  reset_std: false  # true starts that policy at init.std again. Typing init.std sets it
 
 gamma: 0.99
 lr: 1.0e-3

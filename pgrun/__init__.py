@@ -92,7 +92,7 @@ def evaluate(
     `runs` are results of `train`, or directories. `changes` are `env.*` settings by dotted key.
     `against` lists "random" and functions from an observation to an action.
     """
-    with _taking_turns():
+    with _taking_turns(quiet=True):
         from pgrun.cli import python
 
         return python.evaluate(

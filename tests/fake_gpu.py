@@ -1,11 +1,12 @@
 """A pretend GPU: CPU arithmetic under the rules of a real device.
 
-Its tensors say that they are on cuda:0, and like real ones, they
-refuse to become NumPy arrays or to mix with tensors on the host.
+Its tensors say that they are on cuda:0. Like real ones, they refuse to become NumPy arrays, or to
+mix with tensors and parameters on the host. `FakeGpu.copies` counts what is sent to it.
 """
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 GPU = torch.device("cuda:0")
@@ -17,27 +18,33 @@ class OnGpu(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "numpy" and kwargs.get("force"):
+            return on_host(args[0]).numpy(force=True).copy()
         assert name not in ("numpy", "__array__"), "a GPU tensor was read on the host"
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is torch.Tensor]
-        assert name in _MAY_MIX or not any(t.ndim for t in tensors), f"{name} mixed devices"
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        is_mixed = any(
+            tensor.ndim and not isinstance(tensor, cls) for tensor in map(_bare, tensors)
+        )
+        assert name in _MAY_MIX or not is_mixed, f"{name} mixed devices"
         if name == "__getitem__":
             assert isinstance(args[0], cls), "a host tensor was indexed from the GPU"
-        if name == "cpu":
+        if name == "cpu" or (name == "to" and "cpu" in map(str, args[1:2])):
             return on_host(args[0]).clone()
         if name == "copy_" and not isinstance(args[0], cls):
             return args[0].copy_(on_host(args[1]))
-        return super().__torch_function__(function, types, args, kwargs)
+        if function == torch.Tensor.grad.__get__:
+            gradient = super().__torch_function__(function, (cls,), args, kwargs)
+            return None if gradient is None else gradient.as_subclass(OnGpu)
+        return super().__torch_function__(function, (cls,), args, kwargs)
 
 
-class ParameterOnGpu(OnGpu):
-    _is_param = True
+def _bare(tensor):
+    """One on the GPU stands in as a scalar, since asking for its shape would come back here."""
+    return _SCALAR if isinstance(tensor, OnGpu) else tensor
 
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        result = OnGpu.__torch_function__(function, (OnGpu,), args, kwargs)
-        is_gradient = function == torch.Tensor.grad.__get__ and result is not None
-        return result.as_subclass(OnGpu) if is_gradient else result
+
+_SCALAR = torch.zeros(())
 
 
 def on_host(tensor):
@@ -46,18 +53,23 @@ def on_host(tensor):
 
 
 class FakeGpu(TorchFunctionMode):
+    copies = 0
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if str(kwargs.get("device")) == str(GPU):
+        default = _device.CURRENT_DEVICE if function in _device._device_constructors() else None
+        if str(kwargs.get("device") or default) == str(GPU):
             made = function(*args, **kwargs | {"device": "cpu"})
         elif function is torch.Tensor.to and str(GPU) in map(str, args[1:2]):
             made = args[0]
             if isinstance(made, torch.nn.Parameter):  # modules move theirs in place
-                made.__class__ = ParameterOnGpu
+                made.__class__, made._is_param = OnGpu, True
         else:
             return function(*args, **kwargs)
-        return tree_map_only(
-            torch.Tensor,
-            lambda t: t if isinstance(t, OnGpu) else t.clone().as_subclass(OnGpu),
-            made,
-        )
+        return tree_map_only(torch.Tensor, self._sent, made)
+
+    def _sent(self, tensor):
+        if isinstance(tensor, OnGpu):
+            return tensor
+        self.copies += 1
+        return tensor.detach().clone().as_subclass(OnGpu).requires_grad_(tensor.requires_grad)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -120,8 +121,9 @@ def assert_same_run(first, second, budget_differs=False):
     """
     for name in ("episodes.csv", "updates.csv"):
         assert Path(first, name).read_bytes() == Path(second, name).read_bytes(), name
+    assert summary(first)["final_return"] == summary(second)["final_return"]
     one, other = read_checkpoint(Path(first)), read_checkpoint(Path(second))
-    marks = [{k: (v.episodes, v.recent_return) for k, v in c.kept.items()} for c in (one, other)]
+    marks = [{k: v[:3] for k, v in c.kept.items()} for c in (one, other)]
     labels = one.kept.keys() & other.kept.keys()
     assert {"0", "best"} <= labels and all(marks[0][label] == marks[1][label] for label in labels)
     assert budget_differs or marks[0] == marks[1]
@@ -129,7 +131,8 @@ def assert_same_run(first, second, budget_differs=False):
     pairs += [(one.kept[label].tensors, other.kept[label].tensors) for label in labels]
     for ours, theirs in pairs:
         assert ours.keys() == theirs.keys()
-        for name in ours.keys() - {"estimator/baseline/table"}:  # as wide as the population needed
+        # Two tables are as wide as the population needed.
+        for name in ours.keys() - {"estimator/baseline/table", "tally/ledger"}:
             assert ours[name].tobytes() == theirs[name].tobytes(), name
 
 
@@ -143,3 +146,16 @@ def board_scalars(folder, tag):
 
 def csv_rows(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def score_of(returns, lengths):
+    """Straight from its definition."""
+    steps = sum(lengths)
+    span = min(max(sum(lengths[-100:]), Fraction(steps, 50)), Fraction(steps, 5))
+    return np.mean(
+        [
+            value
+            for value, end in zip(returns, np.cumsum(lengths), strict=True)
+            if steps - end < span
+        ]
+    )

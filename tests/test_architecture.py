@@ -8,7 +8,7 @@ from helpers import ROOT, python
 
 # A module may import only from its own entry or earlier ones. The longest name that fits counts.
 ORDER = """
-    text messages version state config kernels plugins system store envs config.checks
+    text messages version score state config kernels plugins system store envs config.checks
     rollout.batch policy rollout updates estimator plugins.estimator training reports saved runner cli
     __init__ __main__
 """.split()  # noqa: SIM905

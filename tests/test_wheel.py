@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from helpers import ROOT, assert_same_run, summary
+from packaging.requirements import Requirement
 
 
 def run(*arguments, **options):
@@ -52,3 +54,11 @@ def test_two_first_runs_train_from_the_wheel_at_once_and_the_next_compiles_nothi
     assert_same_run("a", "c")
     pgrun("report a")
     assert "CartPole-v1" in Path("a/report/report.html").read_text("utf-8")
+
+
+def test_colab_and_macos_13_install_as_they_are():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {one.name: one for one in map(Requirement, listed)}["numba"].specifier.contains("0.61.2")
+    pin = Requirement((ROOT / "constraints.txt").read_text().partition("#")[0].strip())
+    applies = [pin.marker.evaluate({"sys_platform": name}) for name in ("linux", "darwin")]
+    assert applies == [True, False]

@@ -112,7 +112,7 @@ def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunRe
 
 
 def _evaluate(settings: Sequence[str], **options: Any) -> None:
-    from pgrun.saved.evaluation import evaluate_command
+    from pgrun.saved.eval_command import evaluate_command
 
     tasks: list[dict[str, Any]] = [{}]
     if settings:

@@ -17,7 +17,7 @@ from pgrun.messages import UsageError
 from pgrun.plugins.digests import import_name
 from pgrun.plugins.imports import open_working_directory
 from pgrun.runner.results import RunResult
-from pgrun.store.directory import existing
+from pgrun.store.directory import existing, find_runs
 
 _KEY = re.compile(r"\+{0,2}[A-Za-z_][\w./@-]*", re.ASCII)
 
@@ -59,6 +59,7 @@ def evaluate(
     runs: Any, changes: Any, against: Any, episodes: int, greedy: bool, checkpoint: str, trust: bool
 ) -> list[dict[str, Any]]:
     from pgrun.saved import evaluation
+    from pgrun.saved.episodes import rules_of
 
     if not 1 <= episodes <= 1_000_000 or episodes % 1:
         raise UsageError("episodes must be a whole number from 1 to 1,000,000.")
@@ -70,10 +71,8 @@ def evaluate(
     for given in [runs] if isinstance(runs, str | os.PathLike) else runs:
         if is_trusted := trust or isinstance(given, RunResult):  # which the caller has just trained
             open_working_directory()
-        candidates += evaluation.candidates_in(existing(given), is_trusted)
-    rules = evaluation.rules_of(
-        [against] if isinstance(against, str) or callable(against) else against
-    )
+        candidates += evaluation.candidates_among(find_runs(existing(given)), is_trusted)
+    rules = rules_of([against] if isinstance(against, str) or callable(against) else against)
     task = {key.lstrip("+"): _plain(value, key) for key, value in _dotted(changes)}
     test = evaluation.Test(task, rules, int(episodes), greedy, checkpoint)
     results, errors = evaluation.evaluate(candidates, test)

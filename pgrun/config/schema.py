@@ -11,8 +11,6 @@ from msgspec import inspect as schema
 from pgrun.config.trees import Tree, Values, flat_items
 from pgrun.messages import UsageError, advice, suggest
 
-# A run's score, and whether it has solved its task, go by the mean of this many latest returns.
-RECENT_EPISODES = 100
 MAX_RUNS = 100_000
 MAX_PARAMETERS = 200_000_000
 # Numbers in one run's batch.
@@ -82,7 +80,7 @@ class EnvSettings(_Section, frozen=True, kw_only=True):
     max_episode_steps: Steps | None
     solved_at: Number | None
     compiled: bool
-    action_mask: bool
+    action_mask: bool | str
     stateless: bool | None = None
     log_info: Annotated[list[InfoKey], Meta(max_length=100)] = []
 
@@ -140,6 +138,7 @@ class InitSettings(_Section, frozen=True, kw_only=True):
     bias: list[Number] | None
     origin: str | None = field(default=None, name="from")
     checkpoint: Annotated[int, Meta(ge=0, le=10**15)] | str = "last"
+    reset_std: bool = False
 
 
 class Settings(_Section, frozen=True, kw_only=True):
@@ -205,6 +204,7 @@ class Settings(_Section, frozen=True, kw_only=True):
             (not net.hidden, ["net.activation"], "no hidden layer"),
             (net.target, built_in, "a network of your own"),
             (self.weights.target, ["returns", "normalize_advantages"], "weights of your own"),
+            (not self.init.origin, ["init.reset_std"], "init.from=null"),
             (not self.eval_every, ["eval_episodes"], "eval_every=null"),
         ]
         return {key: reason for applies, keys, reason in cases if applies for key in keys}

@@ -159,15 +159,20 @@ def _box_mapping(box: spaces.Box) -> Iterator[Any]:
         )
 
 
-MASK_KEY, MASK_METHOD = "action_mask", "action_masks"
+MASK_KEY = "action_mask"
 UNUSED_MASK = "The environment offers an action mask that is not in use. Add env.action_mask=true."
 
 
-def mask_in(*holders: Any) -> Any:
+def mask_names(setting: bool | str) -> tuple[str, str]:
+    """The key, and the method, that `env.action_mask` stands for."""
+    return (setting, setting) if isinstance(setting, str) else (MASK_KEY, "action_masks")
+
+
+def mask_in(key: str, *holders: Any) -> Any:
     """From the first of these infos or observations that has one, else None."""
     for holder in holders:
-        if isinstance(holder, Mapping) and MASK_KEY in holder:
-            return holder[MASK_KEY]
+        if isinstance(holder, Mapping) and key in holder:
+            return holder[key]
     return None
 
 

@@ -48,6 +48,7 @@ class EnvFacts:
     # Wrappers and all, and known to depend only on its seed and actions.
     is_gymnasium_only: bool = False
     is_stateless: bool = False  # known or said to be
+    unsaved: tuple[str, ...] = ()  # the layers that may keep state, but have no state_dict
     digests: Digests = dataclasses.field(default_factory=dict)  # of the user's code and data in it
     normalises_observations: bool = False  # in a wrapper that goes on learning
 
@@ -105,6 +106,10 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
         is_gymnasium_only = is_known and type(core) is not DynamicsEnv
         dynamics = dynamics_for(env, settings) if is_registered and not varies else None
         unasked = core.dynamics.logged if isinstance(core, DynamicsEnv) else ()
+        is_stateless = bool(
+            dynamics or (is_known if settings.stateless is None else settings.stateless)
+        )
+        unsaved = [one for one in layers(env) if not (is_known_stateless(one) or saves_state(one))]
         return EnvFacts(
             env.observation_space,
             env.action_space,
@@ -112,16 +117,15 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
             ActionAdapter(env.action_space).actions,
             max_episode_steps=settings.max_episode_steps or limit,
             solved_at=threshold if settings.solved_at is None else settings.solved_at,
-            has_mask=settings.action_mask,
+            has_mask=bool(settings.action_mask),
             info_keys=tuple(
                 dict.fromkeys([*settings.log_info, *unasked, *[SUCCESS] * (not is_known)])
             ),
             dynamics=dynamics,
             is_gymnasium_only=is_gymnasium_only,
             digests=_code_digests(env, settings),
-            is_stateless=bool(
-                dynamics or (is_known if settings.stateless is None else settings.stateless)
-            ),
+            is_stateless=is_stateless,
+            unsaved=() if is_stateless else tuple(type(layer).__name__ for layer in unsaved[::-1]),
             normalises_observations=any(
                 isinstance(layer, gym.wrappers.NormalizeObservation) and layer.update_running_mean
                 for layer in layers(env)
@@ -166,12 +170,16 @@ def facts_from_spaces(spaces: Spaces, settings: EnvSettings) -> EnvFacts:
         ActionAdapter(spaces.action).actions,
         settings.max_episode_steps,
         settings.solved_at,
-        settings.action_mask,
+        bool(settings.action_mask),
     )
 
 
 def _module(layer: Env) -> str:
     return type(layer).__module__
+
+
+def saves_state(layer: Env) -> bool:
+    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
 
 
 def is_known_stateless(layer: Env) -> bool:

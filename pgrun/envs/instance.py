@@ -9,77 +9,67 @@ import gymnasium as gym
 import numpy as np
 
 from pgrun.config.schema import SUCCESS, Settings
-from pgrun.envs.actions import MASK_METHOD, UNUSED_MASK, flat_mask, mask_in
-from pgrun.envs.catalogue import EnvFacts, is_known_stateless
-from pgrun.envs.making import Env, layers, make_env
+from pgrun.envs.actions import MASK_KEY, UNUSED_MASK, flat_mask, mask_in, mask_names
+from pgrun.envs.builtin import ADDED_BY_MAKE
+from pgrun.envs.catalogue import EnvFacts, saves_state
+from pgrun.envs.dynamics import DynamicsEnv
+from pgrun.envs.making import OLD_GYM, Env, layers, make_env
 from pgrun.envs.observations import as_array, as_number
 from pgrun.messages import UsageError, notify
 from pgrun.plugins.generators import seed_globals
 from pgrun.plugins.packing import UnsavableError, pack, unpack
 
-OLD_GYM = (
-    "reset(seed=None, options=None) must return (observation, info), "
-    "and step must return (observation, reward, terminated, truncated, info)."
-)
 _CLASSES = "classes"  # beside the depths, in a saved state
 
 
-class _Score(gym.Wrapper[Any, Any, Any, Any]):
-    """Adds up rewards as RecordEpisodeStatistics does, but leaves `info` alone."""
+class _Tally:
+    """Stands in for one layer's `step`, and adds up its rewards. None if they are not numbers."""
 
-    def reset(self, **options: Any) -> Any:
-        self.episode_returns = 0.0
-        return self.env.reset(**options)
+    def __init__(self, layer: Env) -> None:
+        self._step = layer.step
+        self.total: Any = 0.0
+        vars(layer)["step"] = self  # a further wrapper would hide the layer's attributes
 
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
+    def __call__(self, *action: Any, **options: Any) -> Any:
+        result = self._step(*action, **options)
         try:
-            self.episode_returns += as_number(result[1])
-        except UsageError:  # a game with several rewards has no return of its own
-            self.is_scalar = False
+            self.total += result[1] if type(result[1]) is float else as_number(result[1])
+        except (UsageError, TypeError):  # a game with several rewards has no return of its own
+            self.total = None
         return result
 
 
-class Instance:
-    """`wrappers_state` is a saved `state()`, from which only the wrappers load theirs.
+def of_wrappers(packed: np.ndarray | None) -> np.ndarray | None:
+    """A saved state without the environment's own, which belongs to the task that it was saved on."""
+    return None if packed is None else pack({k: v for k, v in unpack(packed).items() if k != 0})
 
-    `make` holds further arguments for the environment.
-    """
+
+class Instance:
+    """`saved` is an earlier `state()`, and `make` holds further arguments for the environment."""
 
     def __init__(
-        self,
-        settings: Settings,
-        facts: EnvFacts,
-        wrappers_state: np.ndarray | None = None,
-        **make: Any,
+        self, settings: Settings, facts: EnvFacts, saved: np.ndarray | None = None, **make: Any
     ) -> None:
         self.env, self._facts = make_env(settings.env, settings.seed, **make), facts
-        self._layers = list(layers(self.env))
-        self._score, self.read_info = self._find_score(), InfoReader(facts.info_keys)
-        method = (
-            self.env.get_wrapper_attr(MASK_METHOD)
-            if self.env.has_wrapper_attr(MASK_METHOD)
-            else None
-        )
-        self._masks = method if callable(method) else None
+        self._layers, core = list(layers(self.env)), self.env.unwrapped
+        self.read_info = InfoReader(facts.info_keys)
+        # Compiled dynamics log their state at the episode's end, and must do the same as Python.
+        self.watches_success = SUCCESS in facts.info_keys and type(core) is not DynamicsEnv
+        # The return is that beneath every wrapper, unless the user has marked another place.
+        marks = [
+            one for one in self._layers if isinstance(one, gym.wrappers.RecordEpisodeStatistics)
+        ]
+        is_wrapped = {*map(type, self._layers[:-1])} - ADDED_BY_MAKE
+        self._tally = _Tally([*marks, core][0]) if is_wrapped else None
+        self._mask_key, name = mask_names(settings.env.action_mask)
+        method = self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+        self._masks: Any = method if callable(method) else None
         self._looked_for_mask = facts.has_mask or not facts.actions.logits
         # Users' code also draws from its spaces, or from an `np_random` that its reset never seeds.
-        core = self.env.unwrapped
         generators = [] if facts.is_gymnasium_only else [*_generators(core)]
         self._bits = [g.bit_generator for g in generators if isinstance(g, np.random.Generator)]
-        if wrappers_state is not None:
-            self._load_wrappers(unpack(wrappers_state))
-
-    def _find_score(self) -> Any:
-        """The wrapper that knows the game's own return, if others may change the rewards."""
-        for layer in self._layers:
-            if isinstance(layer, gym.wrappers.RecordEpisodeStatistics):
-                return layer
-        for layer in reversed(self._layers):
-            if isinstance(layer, gym.RewardWrapper | gym.wrappers.NormalizeReward):
-                layer.env = _Score(layer.env)
-                return layer.env
-        return None
+        if saved is not None:
+            self._load(unpack(saved))
 
     def reset(self, key: int) -> tuple[Any, Any]:
         if not self._facts.is_gymnasium_only:
@@ -103,34 +93,30 @@ class Instance:
             and isinstance(result[1], dict | None)
         ):
             raise UsageError(f"The environment's reset returned no info: {OLD_GYM}")
-        if not self._looked_for_mask and (self._masks or mask_in(*result) is not None):
+        if not self._looked_for_mask and (self._masks or mask_in(MASK_KEY, *result) is not None):
             notify(UNUSED_MASK)
         self._looked_for_mask = True
+        if self._tally:
+            self._tally.total = 0.0
         return result
 
     def mask(self, observation: Any, info: Any) -> np.ndarray:
-        mask = mask_in(info, observation)
+        mask = mask_in(self._mask_key, info, observation)
         if mask is None and not self._masks:
             raise UsageError(
-                "env.action_mask=true, but the environment has no action_mask in its info or "
-                "observation, and no action_masks() method."
+                f"The environment has no {self._mask_key} in its info or observation, and no method "
+                "for it. Name the key or method that holds the mask, with env.action_mask=NAME."
             )
-        flags = flat_mask(self._facts.action_space, self._masks() if mask is None else mask)  # type: ignore[misc]
+        flags = flat_mask(self._facts.action_space, self._masks() if mask is None else mask)
         self._facts.actions.check_mask(flags)
         return flags
 
     def episode_return(self, rewards: list[float]) -> float:
-        has_score = self._score and getattr(self._score, "is_scalar", True)
-        return as_number(self._score.episode_returns) if has_score else sum(rewards)
+        return self._tally.total if self._tally and self._tally.total is not None else sum(rewards)
 
     def _saving_layers(self) -> dict[int, Any]:
         """By depth above the environment itself, which is 0."""
-        methods = ("state_dict", "load_state_dict")
-        return {
-            depth: layer
-            for depth, layer in enumerate(reversed(self._layers))
-            if all(hasattr(type(layer), method) for method in methods)
-        }
+        return {at: layer for at, layer in enumerate(reversed(self._layers)) if saves_state(layer)}
 
     def state(self) -> np.ndarray | None:
         if not (saving := self._saving_layers()):
@@ -147,36 +133,17 @@ class Instance:
                 "Use numbers, text, arrays, tensors, lists and dicts."
             ) from None
 
-    def resume(self, packed: np.ndarray | None) -> None:
-        """Load the saved state, and name the layers that may have had some more."""
-        restored = unpack(packed) if packed is not None else {}
-        for depth, layer in self._saving_layers().items():
-            if depth in restored:
-                layer.load_state_dict(restored[depth])
-        afresh = [
-            type(layer).__name__
-            for depth, layer in enumerate(reversed(self._layers))
-            if depth not in restored and not is_known_stateless(layer)
-        ]
-        if afresh:
-            notify(
-                f"{', '.join(afresh)} is created anew, so any state that it keeps between episodes is "
-                "lost. To have it saved, give it state_dict and load_state_dict."
-            )
-
-    def _load_wrappers(self, saved: dict[Any, Any]) -> None:
-        """Each state goes to the next wrapper of its class, since others may have come or gone."""
-        waiting = {depth: layer for depth, layer in self._saving_layers().items() if depth}
-        for depth in sorted(saved.keys() - {0, _CLASSES}):
+    def _load(self, saved: dict[Any, Any]) -> None:
+        """Each state goes to the next layer of its class, since wrappers may have come or gone."""
+        waiting = self._saving_layers()
+        for depth in sorted(saved.keys() - {_CLASSES}):
             # Format 2 saved only the depth.
-            name = (
-                saved[_CLASSES][depth] if _CLASSES in saved else type(waiting.get(depth)).__name__
-            )
+            name = saved.get(_CLASSES, {}).get(depth, type(waiting.get(depth)).__name__)
             if places := [at for at, layer in waiting.items() if type(layer).__name__ == name]:
                 waiting.pop(places[0]).load_state_dict(saved[depth])
             else:
                 notify(
-                    "The policy was trained with a stateful wrapper that this environment lacks."
+                    "The policy was trained with a stateful wrapper or class that is now missing."
                 )
 
     def close(self) -> None:
@@ -205,9 +172,9 @@ class InfoReader:
         self._keys, self._mentioned = keys, {SUCCESS}
 
     def __call__(self, info: Any) -> list[float]:
-        return [self._number(info or {}, key) for key in self._keys]
+        return [self.number(info or {}, key) for key in self._keys]
 
-    def _number(self, info: Mapping[str, Any], key: str) -> float:
+    def number(self, info: Mapping[str, Any], key: str) -> float:
         if isinstance(value := info.get(key), (float, int)):  # by far the most usual
             return float(value)
         if (value := _look_up(info, key)) is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import re
 import warnings
 import weakref
@@ -12,13 +13,21 @@ import gymnasium as gym
 
 from pgrun.config.schema import EnvSettings
 from pgrun.kernels.randomness import ENV_SETUP, derived_seed
-from pgrun.messages import UsageError, advice, environment, missing_extra, suggest
+from pgrun.messages import UsageError, advice, environment, missing_extra, notify, suggest
 from pgrun.plugins.digests import fingerprint, import_name
 from pgrun.plugins.generators import drew_since_seeding, seed_globals
 from pgrun.plugins.imports import built, import_module, instantiate, refuse_hidden_module
 
 Env = gym.Env[Any, Any]
 
+OLD_GYM = (
+    "reset(seed=None, options=None) must return (observation, info), "
+    "and step must return (observation, reward, terminated, truncated, info)."
+)
+_IMPORTS_GYM = (
+    "is written for the old gym. Change `import gym` to `import gymnasium as gym`, and `from gym` to "
+    f"`from gymnasium`. Then {OLD_GYM}"
+)
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "pygame": "video"}
 # The packages that register these ids when they are imported.
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
@@ -34,10 +43,12 @@ def make_env(settings: EnvSettings, seed: int, **extra: Any) -> Env:
         if factory:
             env = factory(**kwargs)
         else:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _quiet_mujoco(settings.id):
                 warnings.filterwarnings("ignore", ".*out of date", DeprecationWarning)
                 limit = settings.max_episode_steps
                 env = gym.make(settings.id, limit, disable_env_checker=True, **kwargs)
+    if any(kind.__module__.startswith("gym.") for kind in type(env).__mro__):
+        raise UsageError(f"env.id={settings.id} {_IMPORTS_GYM}")
     if not isinstance(env, gym.Env):
         raise UsageError(f"env.id={settings.id} made a {type(env).__name__}, not a gymnasium.Env.")
     with contextlib.ExitStack() as on_error:
@@ -52,6 +63,18 @@ def make_env(settings: EnvSettings, seed: int, **extra: Any) -> Env:
             env = instantiate(wrapper, env)
         on_error.pop_all()
     return env
+
+
+@contextlib.contextmanager
+def _quiet_mujoco(env_id: str) -> Iterator[None]:
+    """It warns, for each instance, of what Gymnasium's own model files use. No user can act on that."""
+    entry = str(getattr(gym.registry.get(env_id), "entry_point", ""))
+    with contextlib.ExitStack() as stack:
+        if entry.startswith("gymnasium.envs.mujoco") and importlib.util.find_spec("mujoco"):
+            mujoco = importlib.import_module("mujoco")
+            stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+            mujoco.set_mju_user_warning(lambda text: None if "deprecated" in text else notify(text))
+        yield
 
 
 def made_at_random(seed: int) -> bool:
@@ -89,6 +112,8 @@ def _explaining(settings: EnvSettings) -> Iterator[None]:
         refuse_hidden_module(settings.id)
         raise UsageError(f"{named}: {_advice(settings.id, error)}") from None
     except ModuleNotFoundError as error:
+        if getattr(error.__cause__ or error, "name", None) == "gym":
+            raise UsageError(f"{named} {_IMPORTS_GYM}") from None
         raise UsageError(
             f"{named}: {error.__cause__ or error}. Name a module without .py, and run pgrun from the "
             "folder that holds it, or install it."

@@ -8,8 +8,10 @@ import numpy as np
 from gymnasium import spaces
 
 from pgrun.config.schema import MAX_PARAMETERS
-from pgrun.envs.actions import Space, leaves_of
+from pgrun.envs.actions import ActionAdapter, Actions, Space, leaves_of
 from pgrun.messages import UsageError
+
+_SCALE = ("centre", "scale")
 
 
 class Spaces(NamedTuple):
@@ -21,12 +23,21 @@ class _NotPlainError(Exception):
     pass
 
 
-def spaces_text(observation: Space, action: Space) -> str | None:
+def spaces_text(observation: Space, action: Space, actions: Actions) -> str | None:
     """JSON. None for a kind of space, or of Dict key, that only the user's code could make again."""
+    mapping = {name: actions.mapping[name].tolist() for name in _SCALE}
     try:
-        return json.dumps({"observation": _plain(observation), "action": _plain(action)})
+        return json.dumps({"observation": _plain(observation), "action": _plain(action)} | mapping)
     except _NotPlainError:
         return None
+
+
+def keep_scale(actions: Actions, text: str | None) -> None:
+    """Have a saved policy's outputs mean what they did in training. The bounds stay the present ones."""
+    if saved := saved_spaces(text):
+        plain, trained = json.loads(text or ""), ActionAdapter(saved.action).actions.mapping
+        for name in _SCALE:  # format 3 had only the space
+            actions.mapping[name] = plain.get(name, trained[name])
 
 
 def saved_spaces(text: str | None) -> Spaces | None:

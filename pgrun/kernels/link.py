@@ -37,7 +37,7 @@ _KNOWN_TO_NUMBA = {"numba", "numpy", "scipy", *sys.stdlib_module_names}
 _SALT = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("link.py", "simd.py"))
 # Numba keeps an entry for each kind of processor, but numbers them without a lock. So two kinds that
 # share a cache, as a cluster's nodes do, could swap machine code, unless their files differ in name.
-_SALT += f"{llvm.get_host_cpu_name()} {get_host_cpu_features()}".encode()
+_SALT += f"{llvm.get_host_cpu_name()} {get_host_cpu_features()} {numba.__version__}".encode()
 # Marks a digest that cannot see into something, such as a user's Enum or vectorised function.
 _UNCACHEABLE = "_uncacheable"
 _compiled: dict[tuple[str, bool], Any] = {}
@@ -58,7 +58,10 @@ def kernel(function: Function, **replace: Any) -> Function:
     types only: Numba numbers a function's cache files without a lock, so two processes that compile
     different signatures at once could swap them.
     """
-
+    if numba.config.DISABLE_JIT:
+        raise UsageError(
+            "pgrun cannot run with NUMBA_DISABLE_JIT. To debug your dynamics, use env.compiled=false."
+        )
     sources: list[FunctionType] = []
 
     def link_value(value: Any, names: tuple[str, ...]) -> tuple[Any, str]:
@@ -75,7 +78,10 @@ def kernel(function: Function, **replace: Any) -> Function:
         if callable(value):
             home = getattr(value, "__module__", type(value).__module__)
             if _is_library(home) or str(home).startswith("pgrun."):
-                return value, f"{getattr(value, '__name__', '')}{getattr(value, '_fields', '')}"
+                return (
+                    value,
+                    f"{home}.{getattr(value, '__name__', '')}{getattr(value, '_fields', '')}",
+                )
             return value, f"{id(value)}{_UNCACHEABLE}"
         if isinstance(value, int | float):
             return value, repr(value)
@@ -103,7 +109,10 @@ def kernel(function: Function, **replace: Any) -> Function:
         cells = [link_value(cell.cell_contents, names) for cell in source.__closure__ or ()]
         defaults = [link_value(value, names) for value in source.__defaults__ or ()]
         contents = (
-            [(code.co_code, code.co_names, _plain_constants(code)) for code in codes],
+            [
+                (code.co_code, code.co_names, code.co_varnames, _plain_constants(code))
+                for code in codes
+            ],
             [digest for _, digest in (*used.values(), *cells, *defaults)],
             [getattr(kind, "_fields", ()) for kind in source.__annotations__.values()],
             (source.__module__, source.__dict__),

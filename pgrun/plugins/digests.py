@@ -98,6 +98,11 @@ def module_digests(names: list[str]) -> dict[str, str]:
     return digests
 
 
+def users_modules() -> list[ModuleType]:
+    """Those whose digests have been taken."""
+    return [sys.modules[name] for name in _sources if name in sys.modules]
+
+
 def _module_name(target: str) -> str:
     name = target.partition(":")[0]
     while name and name not in sys.modules:

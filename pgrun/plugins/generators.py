@@ -1,14 +1,18 @@
-"""The global state that users' code shares with pgrun: random generators, and torch's settings."""
+"""The global state that users' code shares with pgrun: random generators, variables, torch's settings."""
 
 import contextlib
+import copy
 import random
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from pgrun.kernels.randomness import USER_CALLS, derived_seed
+from pgrun.plugins.digests import users_modules
 
 
 def seed_globals(key: int, is_setup: bool = False) -> None:
@@ -68,6 +72,42 @@ def globals_preserved() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def users_variables_preserved() -> Iterator[None]:
+    """Afterwards the user's modules and classes hold what they did, as if a forked child had run."""
+    modules, classes = users_modules(), [sys.modules["gymnasium"].Env]
+    for kind in classes:
+        classes += kind.__subclasses__()
+    homes = {"__main__", *(module.__name__ for module in modules)}
+    holders = [*modules, *(kind for kind in classes if kind.__module__ in homes)]
+    before = [(holder, _variables_of(holder)) for holder in holders]
+    copies = [
+        (value, copy.copy(value))
+        for _, own in before
+        for value in own.values()
+        if type(value) in _CONTAINERS
+    ]
+    try:
+        yield
+    finally:
+        for holder, own in before:
+            for name in _variables_of(holder).keys() - own.keys():
+                delattr(holder, name)
+            for name, value in own.items():
+                setattr(holder, name, value)
+        for value, earlier in copies:
+            value.clear()
+            _CONTAINERS[type(value)](value, earlier)
+
+
+_CONTAINERS: dict[type, Any] = {list: list.extend, dict: dict.update, set: set.update}
+
+
+def _variables_of(holder: object) -> dict[str, Any]:
+    named = {name: value for name, value in vars(holder).items() if not name.startswith("__")}
+    return {name: value for name, value in named.items() if not isinstance(value, ModuleType)}
+
+
 def seed_plugin(seed: int, purpose: int, index: int = 0) -> None:
     """For a user's network, baseline or loss. Saved runs rely on torch taking the key's lower half."""
     key = derived_seed(seed, purpose, index)
@@ -75,7 +115,9 @@ def seed_plugin(seed: int, purpose: int, index: int = 0) -> None:
 
 
 @contextlib.contextmanager
-def repeatable_numerics(uses_torch: bool = False) -> Iterator[None]:
+def repeatable_numerics(
+    uses_torch: bool = False, differentiates_twice: bool = False
+) -> Iterator[None]:
     """torch gets float32, gradients, and one thread: more would make sums depend on the cores."""
     with contextlib.ExitStack() as stack:
         # A run that has failed goes on computing NaNs in its row, which NumPy would warn about.
@@ -88,5 +130,9 @@ def repeatable_numerics(uses_torch: bool = False) -> Iterator[None]:
             torch.set_num_threads(1)
             torch.set_default_dtype(torch.float32)
             stack.enter_context(torch.enable_grad())
+            if uses_torch and differentiates_twice:  # which fused attention cannot
+                from torch.nn.attention import SDPBackend, sdpa_kernel
+
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(globals_preserved())
         yield

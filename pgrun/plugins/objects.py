@@ -1,5 +1,6 @@
 """One run's instance of a user's baseline, weights or loss term: making, seeding and saving it."""
 
+import contextlib
 import os
 import sys
 from collections import deque
@@ -24,19 +25,22 @@ class UserObject:
     def __init__(self, plugin: Plugin, seed: int, device: str, *arguments: Any) -> None:
         self._seed, self.device, self._batches, self._calls = seed, device, 0, 0
         seed_plugin(seed, USER_SETUP)
-        self.instance = instantiate(plugin, *arguments)
-        for value in (self.instance, *getattr(self.instance, "__dict__", {}).values()):
-            if isinstance(value, nn.Module):
-                value.to(device)
-            elif isinstance(value, Tensor):
-                value.data = value.to(device)
+        with self._on_device():
+            self.instance = instantiate(plugin, *arguments)
+        if isinstance(self.instance, nn.Module):  # which may have loaded some of its parts
+            self.instance.to(device)
         self._name = type(self.instance).__name__
         self.state()  # to name what cannot be saved before any training
 
     def call(self, method: str, *arguments: Any) -> Any:
         self._calls += 1
         seed_plugin(self._seed, USER_CALLS, (self._batches << 24) + self._calls)
-        return getattr(self.instance, method)(*arguments)
+        with self._on_device():
+            return getattr(self.instance, method)(*arguments)
+
+    def _on_device(self) -> Any:
+        """Within it, new tensors and modules are on the run's device."""
+        return contextlib.nullcontext() if self.device == "cpu" else torch.device(self.device)
 
     def next_batch(self) -> None:
         """Calls are numbered within a batch, so that a batch played again gets the same seeds."""
@@ -44,7 +48,7 @@ class UserObject:
 
     def state(self) -> State:
         unsavable: list[str] = []
-        packed = pack(captured(self.instance, self._name, unsavable))
+        packed = pack(captured(self.instance, self._name, unsavable), self.device)
         if unsavable:
             notify(
                 f"A checkpoint cannot hold {', '.join(unsavable[:5])}, which a resume would "
@@ -55,7 +59,7 @@ class UserObject:
     def load_state(self, state: State) -> None:
         self._batches = int(state["batches"][0])
         if "state" in state:
-            restored(self.instance, unpack(state["state"][0]), self._name, self.device)
+            restored(self.instance, unpack(state["state"][0], self.device), self._name)
         else:
             load_format_1(self.instance, state, self.device)
 
@@ -119,24 +123,24 @@ def _attributes(value: Any) -> dict[str, Any] | None:
     return {k: v for k, v in vars(value).items() if k in _MODULE_PARTS or k not in torchs_own}
 
 
-def restored(current: Any, saved: Any, path: str, device: str) -> Any:
+def restored(current: Any, saved: Any, path: str) -> Any:
     """Objects and trained tensors change in place, since an optimiser may hold them."""
     if isinstance(saved, Tensor):
         if not (isinstance(current, Tensor) and current.requires_grad):
-            return saved.to(device)
+            return saved
         current.data = saved.to(current.device)
         return current
     if isinstance(saved, dict) and len(saved) == 1 and next(iter(saved)) in _MARKS:
-        return _restored_object(current, *next(iter(saved.items())), path, device)
+        return _restored_object(current, *next(iter(saved.items())), path)
     # Into the present collections, which may hold trained tensors or be of the user's own class.
     if isinstance(saved, dict) and isinstance(current, dict):
-        return _restored_object(current, _ENTRIES, saved, path, device)
+        return _restored_object(current, _ENTRIES, saved, path)
     if isinstance(saved, list | tuple | deque) and isinstance(current, list | tuple | deque):
-        return _restored_object(current, _ITEMS, saved, path, device)
+        return _restored_object(current, _ITEMS, saved, path)
     return saved
 
 
-def _restored_object(current: Any, mark: str, saved: Any, path: str, device: str) -> Any:
+def _restored_object(current: Any, mark: str, saved: Any, path: str) -> Any:
     if mark == _LEFT:
         return current
     if current is None:
@@ -150,17 +154,15 @@ def _restored_object(current: Any, mark: str, saved: Any, path: str, device: str
         current.load_state_dict(saved)
     elif mark == _ATTRIBUTES:
         own = vars(current)
-        own |= {k: restored(own.get(k), v, f"{path}.{k}", device) for k, v in saved.items()}
+        own |= {k: restored(own.get(k), v, f"{path}.{k}") for k, v in saved.items()}
     elif mark == _ENTRIES:
-        entries = {
-            k: restored(current.get(k), v, f"{path}[{k!r}]", device) for k, v in saved.items()
-        }
+        entries = {k: restored(current.get(k), v, f"{path}[{k!r}]") for k, v in saved.items()}
         current.clear()
         for key, value in entries.items():
             current[key] = value
     else:
         pairs = enumerate(zip(chain(current, repeat(None)), saved, strict=False))
-        items = [restored(now, then, f"{path}[{index}]", device) for index, (now, then) in pairs]
+        items = [restored(now, then, f"{path}[{index}]") for index, (now, then) in pairs]
         if isinstance(current, tuple):
             return getattr(current, "_make", tuple)(items)
         current.clear()
@@ -186,6 +188,6 @@ def load_format_1(instance: Any, state: State, device: str) -> None:
             ):
                 group["lr"] = rate
     for name, tensor in within("tensor", saved).items():
-        setattr(instance, name, restored(getattr(instance, name, None), tensor, name, device))
+        setattr(instance, name, restored(getattr(instance, name, None), tensor.to(device), name))
     for name, number in within("number", saved).items():
         setattr(instance, name, number.item())

@@ -55,7 +55,7 @@ class ModuleNetwork(TorchNetwork):
         self._try_out(module, math.prod(input_shape), outputs)
         if not (trained := _trained(module)):
             raise UsageError(f"{type(module).__name__} has no parameters to train.")
-        initial = np.concatenate([*(p.numpy(force=True).ravel() for p in trained), constants])
+        initial = np.concatenate([*(_as_array(p).ravel() for p in trained), constants])
         self._module.to(device)
         super().__init__(_trained(module), initial[None], outputs, len(constants))
 
@@ -93,12 +93,12 @@ class ModuleNetwork(TorchNetwork):
     ) -> tuple[Tensor, Tensor | None]:
         if self._is_users:  # whose `images /= 255` would edit the batch
             inputs = inputs.clone()
-        # cuDNN will not differentiate a recurrent layer in eval mode.
-        with (
-            torch.backends.cudnn.flags(enabled=False)
-            if self._has_rnn_layer
-            else contextlib.nullcontext()
-        ):
+        with contextlib.ExitStack() as stack:
+            if self._device.type != "cpu":  # where only one thread calls the module
+                if self._is_users:  # so that their torch.zeros(…) is on it too
+                    stack.enter_context(self._device)
+                if self._has_rnn_layer:  # which cuDNN will not differentiate in eval mode
+                    stack.enter_context(torch.backends.cudnn.flags(enabled=False))
             result = self._module(inputs, memory) if self.has_memory else self._module(inputs)
         return result if self.feature_size else (result, None)
 
@@ -131,13 +131,18 @@ class ModuleNetwork(TorchNetwork):
         return under("fixed", frozen | dict(self._module.named_buffers()))
 
     def state(self) -> State:
-        fixed = {name: value.detach().cpu().numpy()[None] for name, value in self._fixed().items()}
-        return super().state() | fixed
+        fixed = self._fixed().items()
+        return super().state() | {name: _as_array(value)[None] for name, value in fixed}
 
     def load_state(self, state: State) -> None:
         super().load_state(state)
         for name, value in self._fixed().items():
             value.detach().copy_(torch.as_tensor(state[name][0]))
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, but float32 holds each of its values."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _trained(module: nn.Module) -> list[Tensor]:

@@ -10,7 +10,8 @@ from pgrun.state import State
 
 # Standardised observations are clipped to this many deviations.
 CLIP = 10.0
-COUNT, MEAN, VARIANCE = range(3)
+# The rows of the moments. The last is the count up to which the value never varied.
+COUNT, MEAN, VARIANCE, CONSTANT_FOR = range(4)
 _BLOCK, _MOST_PICTURES = 256, 512
 
 
@@ -38,9 +39,15 @@ def _merge(values: PerStep, moments: PerRun, shift: PerRun, scale: PerRun) -> No
             moments[VARIANCE, column] = (1 - share) * spread + share * variance
             moments[MEAN, column] += share * gap
     for column in range(len(shift)):
-        shift[column], deviation = moments[MEAN, column], math.sqrt(moments[VARIANCE, column])
-        # A constant, or one that varies only by rounding, is shifted but not blown up.
-        scale[column] = 1 / deviation if deviation > 1e-7 * abs(shift[column]) + 1e-30 else 1
+        count, mean = moments[COUNT, column], moments[MEAN, column]
+        deviation = math.sqrt(moments[VARIANCE, column])
+        if deviation <= 1e-7 * abs(mean) + 1e-30:  # a constant, but for rounding
+            moments[CONSTANT_FOR, column] = count
+        # No weight has learned what to make of a constant, and its first change gives it a tiny
+        # variance. So it is taken at its own size, and magnified only as data in which it varies add up.
+        constant_share = moments[CONSTANT_FOR, column] / count if count else 1.0
+        floor = max(abs(mean), 1.0) * constant_share**8
+        shift[column], scale[column] = mean, 1 / max(deviation, floor)
 
 
 @inlined
@@ -61,7 +68,7 @@ class Normaliser:
     """
 
     def __init__(self, runs: int, size: int, channels: np.ndarray | None = None) -> None:
-        self.size, self.moments, self._channels = size, np.zeros((runs, 3, size)), channels
+        self.size, self.moments, self._channels = size, np.zeros((runs, 4, size)), channels
         self.shift = np.zeros((runs, size), np.float32)
         self.scale = np.ones((runs, size), np.float32)
 
@@ -94,6 +101,8 @@ class Normaliser:
         (moments,), shared = self.moments, self.moments.copy()
         shared[0, MEAN] = mean = over_channel(moments[MEAN])
         shared[0, VARIANCE] = over_channel(moments[VARIANCE] + (moments[MEAN] - mean) ** 2)
+        shared[0, CONSTANT_FOR] *= over_channel(moments[CONSTANT_FOR] == 0) == 0
+        shared[0, CONSTANT_FOR] = over_channel(shared[0, CONSTANT_FOR])
         _merge(Layout.no_steps(1), self.shift[:0], shared, self.shift, self.scale)
 
     def state(self) -> State:

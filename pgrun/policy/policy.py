@@ -1,5 +1,6 @@
 """The policies of a population: an observation normaliser and a network for each run."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
 
 _GPU_CHUNK_SCALE = 8
+# Multiply-adds for each step, from which a GPU is expected to gain.
+GPU_STEP_COST = 1_000_000
 
 
 class Backend:
@@ -29,6 +32,7 @@ class Backend:
 
     def __init__(self, settings: Settings, device: str = "cpu", threads: int = 1) -> None:
         self.device, self.threads = device, Threads(threads)
+        self._may_compile = settings.net.compiled
         self.is_compiled = settings.net.compiled and device == "cpu"
 
     def mlp(self, architecture: Architecture, initial: np.ndarray, constants: int = 0) -> Network:
@@ -37,6 +41,12 @@ class Backend:
         from pgrun.policy.torch_network import TorchMlp
 
         return TorchMlp(architecture, initial, constants, self.device)
+
+    def critic(self, architecture: Architecture, initial: np.ndarray) -> Network:
+        """A small one stays on the CPU, where its many steps need no copies."""
+        if self._may_compile and initial.shape[1] < GPU_STEP_COST:
+            return CompiledMlp(architecture, initial, 0, self.threads)
+        return self.mlp(architecture, initial)
 
     def in_chunks(self, network: Network, input_size: int) -> Network:
         if self.device != "cpu":
@@ -51,7 +61,8 @@ _CHECKED_STEPS = 64
 class Policy:
     def __init__(self, runs: Sequence[Settings], env: EnvFacts, backend: Backend) -> None:
         shared, size = runs[0], env.observation_size
-        self.actions, self.observation_size, self.device = env.actions, size, backend.device
+        self.observation_size, self.device = size, backend.device
+        self.actions = copy.deepcopy(env.actions)  # a saved policy brings its own mapping
         self._users_class = shared.net.target
         self._tolerance = 1e-3 if backend.device == "cpu" else 1e-2  # a GPU may round to 10 bits
         # How a batch holds observations, and whether they become float32 only a chunk at a time.

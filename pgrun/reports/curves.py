@@ -23,7 +23,7 @@ from pgrun.reports.figures import (
     styled,
     whole_sweeps,
 )
-from pgrun.reports.history import RETURN, SUCCESS_RATE, Window
+from pgrun.reports.history import RETURN, SUCCESS_RATE
 from pgrun.reports.labels import in_any_order
 from pgrun.reports.options import Names, Options
 from pgrun.reports.ranking import Ranking, Row, values_of
@@ -184,9 +184,9 @@ def _draw(axes: Axes, panel: Panel, metric: str, look: Look) -> dict[str, Any]:
         legend |= mark_solved(axes, {row.values["env.solved_at"] for row in ranking.rows})
     legend |= mark_lines(axes.axhline, look.lines_for(metric))
 
-    name, window = _METRIC_NAMES.get(metric, metric), ranking.scoring.window or Window()
-    if window.size > 1:
-        name += f" (smoothed over {window})"
+    name, window = _METRIC_NAMES.get(metric, metric), ranking.scoring.window
+    if window.size != 1:
+        name += f" (smoothed over {ranking.scoring.covered})"
     elif window.unit == "updates" and metric.startswith(("episode/", "info/")):
         name += " (mean of each batch)"
     axes.set_xlabel(

@@ -24,7 +24,7 @@ from pgrun.reports.ranking import SCORE, Ranking, Row, choices_of, values_of
 from pgrun.reports.statistics import STATISTICS
 from pgrun.store.results import write_result
 from pgrun.store.run import CONFIG, Run, read_run
-from pgrun.text import grouped, number, spelled
+from pgrun.text import counted, grouped, number, spelled
 
 COLOURS = (
     # Okabe and Ito's, which colour-blind readers can tell apart, with a brown for their yellow.
@@ -185,11 +185,12 @@ def draw_run(run: Run) -> None:
     shown = slice(None, None, max(len(curve.values) // _MOST_RAW_POINTS, 1))
     episodes, returns = curve.episodes[shown], curve.values[shown]
     smoothed = history.centred_mean(curve, Window(), "episodes", episodes)
+    window = counted(int(history.scored_episodes(np.array(len(curve.values)))), "episode")
     with styled():
         figure = Figure((7, 4.4))
         axes = figure.subplots()
         axes.plot(episodes, returns, ".", color=COLOURS[5], ms=2.5, alpha=0.5, label="Each episode")
-        axes.plot(episodes, smoothed, color=COLOURS[0], lw=2, label=f"Smoothed over {Window()}")
+        axes.plot(episodes, smoothed, color=COLOURS[0], lw=2, label=f"Smoothed over {window}")
         mark_solved(axes, {settings.env.solved_at})
         axes.set(xlabel="Episode", ylabel="Return", xlim=(0, None))
         labels = Labels([values])
@@ -217,7 +218,9 @@ def ranking_figure(ranking: Ranking, look: Look) -> Figure:
     axes.scatter([row[SCORE] for row in rows], places, color=colours or None, zorder=4)
     axes.set_yticks(places, labels, fontsize=8)
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"Return at {ranking.scored_at}")
-    heading = look.heading(ranking.title(), f"Each seed scores {ranking.scoring.measure}")
+    heading = look.heading(
+        ranking.title(), f"Each seed scores the mean of {ranking.scoring.episodes}"
+    )
     figure.suptitle(heading, x=0.01, ha="left", fontsize=11)
 
     statistic = STATISTICS[ranking.statistic].name.capitalize()

@@ -3,42 +3,33 @@
 import dataclasses
 import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import RECENT_EPISODES, SUCCESS, Budget
+from pgrun.config.schema import SUCCESS, Budget
 from pgrun.messages import UsageError
+from pgrun.score import RECENT_EPISODES, ledger_of, sum_between, window_start
 from pgrun.store.run import EPISODES, UPDATES, Run
 from pgrun.store.tables import INFO, Table, read_table
 from pgrun.text import shown_path
 
 
 class Window(NamedTuple):
-    size: int = RECENT_EPISODES
+    """One that the user chose. Without a `size` it is the score's own, which varies along a run."""
+
+    size: int = 0
     unit: str = "episodes"
-
-    def __str__(self) -> str:
-        return f"{self.size:,} {self.unit}" if self.size > 1 else self.unit.removesuffix("s")
-
-    @property
-    def as_measure(self) -> str:
-        if self.unit == "updates":
-            return f"the mean return of the last {self}"
-        return f"the mean of the last {self.size:,} returns" if self.size > 1 else "the last return"
-
-
-def _running_sum(values: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], values.cumsum()])
 
 
 def means_between(values: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
     """The mean of each `values[first:last]`, or NaN where that is empty."""
-    sums = _running_sum(values)
-    return (sums[last] - sums[first]) / np.where(last > first, last - first, np.nan)
+    return sum_between(ledger_of(values), first, last) / np.where(
+        last > first, last - first, np.nan
+    )
 
 
-def centred_means(times: np.ndarray, values: np.ndarray, size: int, at: np.ndarray) -> np.ndarray:
+def centred_means(times: np.ndarray, values: np.ndarray, size: Any, at: np.ndarray) -> np.ndarray:
     """A moving mean around each of `at`, which keeps a straight line straight.
 
     `times` holds each value's episode or update number, in order, and `at` some of them.
@@ -46,16 +37,18 @@ def centred_means(times: np.ndarray, values: np.ndarray, size: int, at: np.ndarr
     value is read off the least-squares line through its window, which in a whole one is the mean.
     """
     starts, ends = (
-        [times.searchsorted(at + offset, side) for side in ("left", "right")]
+        np.array([times.searchsorted(at + offset, side) for side in ("left", "right")])
         for offset in (-size / 2, size / 2)
     )
 
     def total(terms: np.ndarray) -> np.ndarray:
         """Over each window, doubled. A value right on the edge counts half."""
-        sums = _running_sum(terms)
-        return sums[ends[0]] + sums[ends[1]] - sums[starts[0]] - sums[starts[1]]
+        if terms.dtype.kind == "f":
+            return sum_between(ledger_of(terms), starts, ends).sum(0)
+        sums = np.concatenate([[0], terms.cumsum()])
+        return (sums[ends] - sums[starts]).sum(0)
 
-    count, time_sum = ends[0] + ends[1] - starts[0] - starts[1], total(times)
+    count, time_sum = (ends - starts).sum(0), total(times)
     mean = total(values) / count
     # Measured from `at` while they are whole numbers, which keeps them exact in a long run.
     offset = (time_sum - count * at) / count
@@ -156,12 +149,23 @@ class History:
         times = np.ceil(self._updates_at(episodes)) if window.unit == "updates" else episodes
         return times.astype(np.int64)
 
+    def played_at(self, unit: str, points: Any) -> np.ndarray:
+        """The episodes that had ended at each point, but at least the first."""
+        return self.positions(self.returns, unit).searchsorted(points, "right").clip(1)
+
+    def scored_episodes(self, played: np.ndarray, of_run: float = 0) -> np.ndarray:
+        """In the score's window after so many episodes, if the run has `of_run` steps, or ends there."""
+        steps = np.concatenate([[0], self.returns.steps])
+        now = steps[played]
+        start = window_start(steps[(played - RECENT_EPISODES).clip(0)], now, of_run or now)
+        return played + 1 - steps.searchsorted(start, "right").clip(1)
+
     def recent_mean(
         self, curve: Curve, window: Window, unit: str, points: np.ndarray
     ) -> np.ndarray:
         """Over the window that ends at each point, or at the first episode if that is later."""
-        played = self.positions(self.returns, unit).searchsorted(points, "right").clip(1)
-        starts = self._times(played, window) - window.size
+        played = self.played_at(unit, points)
+        starts = self._times(played, window) - (window.size or self.scored_episodes(played))
         first = self._times(curve.episodes, window).searchsorted(starts, "right")
         return means_between(curve.values, first, curve.episodes.searchsorted(played, "right"))
 
@@ -172,7 +176,13 @@ class History:
         times = self._times(curve.episodes, window)
         positions = times if unit == window.unit else self.positions(curve, unit)
         nearest = np.unique((positions.searchsorted(points, "right") - 1).clip(0))
-        means = centred_means(times, curve.values, window.size, times[nearest])
+        sizes: Any = window.size
+        if not sizes:  # near the start, that of the first window which is whole
+            steps = self.returns.steps
+            whole = steps.searchsorted(steps[-1] / np.array([50, 5])) + 1
+            played = times[nearest].clip(np.clip(RECENT_EPISODES, *whole), len(steps))
+            sizes = self.scored_episodes(played, of_run=steps[-1])
+        means = centred_means(times, curve.values, sizes, times[nearest])
         return np.interp(points, positions[nearest], means)
 
     def agrees_with(self, other: "History") -> bool:
@@ -200,7 +210,7 @@ class History:
         if len(self.returns.values) < RECENT_EPISODES:
             return False
         # The summary's figure is exact, and the log's rounded.
-        return (self.summary.final_return or self.returns.smoothed[-1]) >= goal
+        return self.summary.has_reached(goal) or self.returns.smoothed[-1] >= goal
 
     def covers(self, budget: Budget) -> bool:
         """Whether the run has a score at `budget`. One that ended early for good does."""
@@ -239,9 +249,8 @@ class History:
         solved = curve.steps[eligible & (curve.smoothed >= mark)]
         return float(solved[0]) if len(solved) else math.inf
 
-    def area(self, unit: str, end: float) -> float:
-        """The area under the raw return curve up to `end`, divided by `end`."""
+    def area(self, unit: str, end: float, after: float) -> float:
+        """The area under the raw return curve up to `end`, divided by `end`. Past the run, it is `after`."""
         edges = np.concatenate([[0], self.positions(self.returns, unit)]).clip(max=end)
         inside = float(np.diff(edges) @ self.returns.values)
-        after = self.after_failure if self.has_failed else self.returns.smoothed[-1]
         return (inside + (end - edges[-1]) * after) / end

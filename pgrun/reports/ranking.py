@@ -62,9 +62,9 @@ class Row:
                 self.summary[name] = float(np.quantile(values, 0.5, method="lower"))
             elif len(known := values[np.isfinite(values)]):
                 self.summary[name] = float(statistic(known))
-        if len(self.scores):
+        if len(scores := self.scores) and np.ptp(scores):  # equal ones have no spread to go by
             self.summary["low"], self.summary["high"] = statistics.interval(
-                self.scores, statistic
+                scores, statistic
             ).tolist()
 
     def best_seed(self) -> Run | None:
@@ -124,11 +124,12 @@ def seeds_of(rows: Sequence[Row]) -> list[History]:
 class Scoring(NamedTuple):
     """How a table's seeds were scored."""
 
-    measure: str  # in words
+    episodes: str  # those that a score is the mean return of, in words
     metrics: Sequence[str] = ()  # the further measures that the table shows
     axis: str = "steps"  # of its curves
-    window: Window | None = None
-    at_budget: bool = True  # rather than wherever each run had got to
+    window: Window = Window()
+    covered: str = ""  # by the window, in words
+    tested_on: Values | None = None  # for new episodes, the changes to the task
 
 
 class Ranking:
@@ -194,21 +195,15 @@ class Ranking:
             )
         if tasks and not self.is_ranked:
             notes.append(f"Runs that differ in {', '.join(tasks)} may be different tasks.")
-        if set(differing) & set(BUDGETS) and self.scoring.at_budget and not self.is_ranked:
+        if set(differing) & set(BUDGETS) and self.scoring.tested_on is None and not self.is_ranked:
             notes.append("Runs with different budgets are not ranked against each other.")
         if any(row.failed for row in self.rows):
-            notes.append(
-                "From its failure on, a failed seed counts as the worst return that any run had."
-            )
+            notes.append("A failed seed counts as the worst score that any run had.")
         fewest = min((len(row.scores) for row in self.rows if len(row.scores)), default=0)
         if fewest < FEWEST_FOR_INTERVAL and self.is_ranked:
             notes.append(
                 f"Too few seeds: an interval needs {FEWEST_FOR_INTERVAL}, and differences may "
                 f"be luck. Use num_seeds={_PLENTY_OF_SEEDS} or more."
-            )
-        elif FEWEST_FOR_INTERVAL <= fewest < _PLENTY_OF_SEEDS:
-            notes.append(
-                f"With fewer than {_PLENTY_OF_SEEDS} seeds, intervals tend to be too narrow."
             )
         return notes
 
@@ -223,7 +218,8 @@ class Ranking:
     def title(self, without: Collection[str] = ()) -> str:
         shared = {k: v for k, v in (self.shared | self.context).items() if k not in without}
         telling = [*(key for key in self.context if key not in BUDGETS), *self._fixed]
-        return self.labels.task({"env.id": self.env_id} | shared, telling)
+        changes = self.scoring.tested_on or {}
+        return self.labels.task({"env.id": self.env_id} | shared | changes, [*telling, *changes])
 
     @property
     def scored_at(self) -> str:
@@ -232,8 +228,8 @@ class Ranking:
     @property
     def heading(self) -> str:
         how = "ranked by" if self.is_ranked else "listed separately, without a ranking, by"
-        where = f" at {self.scored_at}" if self.scoring.at_budget else ""
-        return f"{self.title()}, {how} {self.scoring.measure}{where}"
+        where = f" at {self.scored_at}" if self.scoring.tested_on is None else ""
+        return f"{self.title()}, {how} the mean return of {self.scoring.episodes}{where}"
 
     def best_run(self) -> Path | None:
         """The best seed of the top row."""
@@ -249,12 +245,10 @@ class Ranking:
         among = " among the scored runs" if is_partial else ""
         if min(len(best.scores), len(second.scores)) < FEWEST_FOR_INTERVAL:
             return f"Highest{among}: {self.label(best)}. There are too few seeds to say that it is better."
-        draws = [
-            statistics.bootstrap(row.scores, STATISTICS[self.statistic], seed=seed)
-            for seed, row in enumerate((best, second))
-        ]
-        chance = statistics.chance_of_beating(*draws)
-        reading = "a clear lead" if chance >= 0.975 else "which is not a clear lead"
+        chance = statistics.chance_of_leading(
+            best.scores, second.scores, STATISTICS[self.statistic]
+        )
+        reading = "a clear lead" if chance >= statistics.CLEAR_LEAD else "which is not a clear lead"
         return (
             f"Best{among}: {self.label(best)}. "
             f"It is ahead of the runner-up in {chance:.0%} of bootstrap resamples, {reading}."

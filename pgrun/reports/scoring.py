@@ -158,13 +158,15 @@ def _cut_at(tables: list[Table], budget: Budget) -> list[Table]:
 
 
 def _refuse_if_unreached(rows: Sequence[Row], at: int, unit: str | None) -> None:
-    unit = unit or main_unit(rows[0].seeds, rows[0].budget)
-    if not any(at in row.budget.values() and len(row.scores) for row in rows):
-        furthest = max(seed.reach(unit) for seed in seeds_of(rows))
-        raise UsageError(
-            f"{option('at')} {at}: the longest run has {furthest:,.0f} {unit}. "
-            f"Give at most that, or another unit with {option('x')}."
-        )
+    unit, seeds = unit or main_unit(rows[0].seeds, rows[0].budget), seeds_of(rows)
+    firsts = np.concatenate([seed.positions(seed.returns, unit)[:1] for seed in seeds])
+    if len(firsts) and at < firsts.min():
+        problem = f"no episode ends before {firsts.min():,.0f} {unit}. Give at least that"
+    elif not any(at in row.budget.values() and len(row.scores) for row in rows):
+        problem = f"the longest run has {max(s.reach(unit) for s in seeds):,.0f} {unit}. Give at most that"
+    else:
+        return
+    raise UsageError(f"{option('at')} {at}: {problem}, or another unit with {option('x')}.")
 
 
 def _score(rows: list[Row], window_size: int | None) -> Scoring:
@@ -176,11 +178,22 @@ def _score(rows: list[Row], window_size: int | None) -> Scoring:
     metrics = list(
         dict.fromkeys(metric for seed in seeds_of(rows) for metric in seed.info_metrics())
     )
+    counts = []
     for table in tables:
         _give_failures_the_worst(seeds_of(table), window)
         for row in table:
-            _measure(row, window, metrics)
-    return Scoring(window.as_measure, metrics, axis, window)
+            counts += _measure(row, window, metrics)
+    return Scoring(
+        f"the last {covered(window, counts)}", metrics, axis, window, covered(window, counts)
+    )
+
+
+def covered(window: Window, counts: Sequence[int]) -> str:
+    """Such as "100 episodes". `counts` holds the episodes in the score's own windows."""
+    if window.size or len(set(counts)) < 2:
+        count = window.size or max(counts, default=0)
+        return window.unit.removesuffix("s") if count == 1 else f"{count:,} {window.unit}"
+    return f"{min(counts):,} to {max(counts):,} episodes"
 
 
 def _give_failures_the_worst(seeds: Sequence[History], window: Window) -> None:
@@ -195,22 +208,24 @@ def _give_failures_the_worst(seeds: Sequence[History], window: Window) -> None:
             seed.after_failure = worst
 
 
-def _measure(row: Row, window: Window, metrics: Sequence[str]) -> None:
+def _measure(row: Row, window: Window, metrics: Sequence[str]) -> list[int]:
+    """Gives the episodes in the score's own window, for each seed that has a score of its own."""
     unit = main_unit(row.seeds, row.budget)
     # These come first, since they find out whose updates.csv is needed and cannot be read.
     ends = {seed: seed.spent_at(row.budget, unit) for seed in row.seeds}
     for seed in row.seeds:
         seed.positions(seed.returns, unit)
     row.measured = {seed: {} for seed in row.seeds if seed.covers(row.budget)}
-    if not any(seed.is_sound_at(row.budget) for seed in row.measured):
-        return
+    if not (sound := [seed for seed in row.measured if seed.is_sound_at(row.budget)]):
+        return []
     for seed, own in row.measured.items():
         end = np.array([ends[seed]])
         for name, metric in ((SCORE, RETURN), *zip(metrics, metrics, strict=True)):
             own[name] = _smoothed(seed, metric, History.recent_mean, window, unit, end)[0]
-        own[AREA] = seed.area(unit, ends[seed])
+        own[AREA] = seed.area(unit, ends[seed], own[SCORE])
         if row.values["env.solved_at"] is not None:
             own[TO_SOLVE] = seed.steps_to_solve(unit, ends[seed])
+    return [int(seed.scored_episodes(seed.played_at(unit, ends[seed]))) for seed in sound]
 
 
 def _smoothed(
@@ -242,12 +257,12 @@ def band_of(
     smoother: Smoother = History.centred_mean,
 ) -> Band | None:
     """Across the scored seeds, as far as all of them trained."""
-    unit, window = ranking.scoring.axis, ranking.scoring.window or Window()
+    unit, window = ranking.scoring.axis, ranking.scoring.window
     firsts = [seed.positions(seed.curve(metric), unit)[:1] for seed in row.measured]
     seeds = [seed for seed in row.measured if seed.has_failed or not seed.problem]
     end = min(_reached_by_all(seeds, unit), until or math.inf)
     count = _FEWEST_POINTS
-    if window != Window():  # one that the user chose gets enough points to show all that it leaves
+    if window.size:  # one that the user chose gets enough points to show all that it leaves
         length = (
             end if unit == window.unit else max((s.reach(window.unit) for s in seeds), default=0)
         )

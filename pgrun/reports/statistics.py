@@ -10,6 +10,7 @@ import numpy as np
 
 # With fewer values than this, a bootstrap interval is far too narrow to show.
 FEWEST_FOR_INTERVAL = 5
+CLEAR_LEAD = 0.975
 _RESAMPLED_AT_ONCE = 2**20
 
 
@@ -60,7 +61,18 @@ def bootstrap(
         # Draws are in sorted order too, so trimming them clips their running count.
         weights = np.diff(counts.cumsum(1).clip(dropped, count - dropped), prepend=dropped)
         sums.append((ordered - middle) @ weights.T.astype(float))
-    return middle + np.concatenate(sums, axis=-1) / (count - 2 * dropped)
+    draws = middle + np.concatenate(sums, axis=-1) / (count - 2 * dropped)
+    estimate = statistic(values)[..., None]
+    return estimate + (draws - estimate) * _widening(count)
+
+
+def _widening(count: int) -> float:
+    """Resamples of a few values spread too little: 95% of them would cover only 85% at five.
+
+    This makes their interval as wide as Student's: √(n/(n−1)) t / 1.96, with a series for t.
+    """
+    freedom = max(count - 1, 1)
+    return (count / freedom) ** 0.5 * (1 + 1.21 / freedom + 1.82 / freedom**2)
 
 
 def percentile_interval(draws: np.ndarray) -> np.ndarray:
@@ -69,7 +81,7 @@ def percentile_interval(draws: np.ndarray) -> np.ndarray:
 
 
 def interval(values: np.ndarray, statistic: Statistic, resamples: int = 2000) -> np.ndarray:
-    """[..., count] to [2, ...]: the 95% percentile bootstrap interval, or NaN from too few values."""
+    """[..., count] to [2, ...]: the 95% bootstrap interval, or NaN from too few values."""
     if values.shape[-1] < FEWEST_FOR_INTERVAL:
         return np.full((2, *values.shape[:-1]), np.nan)
     return percentile_interval(bootstrap(values, statistic, resamples))
@@ -80,3 +92,8 @@ def chance_of_beating(first: np.ndarray, second: np.ndarray) -> float:
     ordered = np.sort(second)
     beaten = ordered.searchsorted(first, "left") + ordered.searchsorted(first, "right")
     return float(beaten.mean() / (2 * len(second)))
+
+
+def chance_of_leading(first: np.ndarray, second: np.ndarray, statistic: Statistic) -> float:
+    """The share of resamples in which the first values' statistic is ahead of the second's."""
+    return chance_of_beating(bootstrap(first, statistic), bootstrap(second, statistic, seed=1))

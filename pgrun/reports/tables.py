@@ -111,7 +111,7 @@ def _paragraph(text: str, pause: str) -> str:
     return f"{wrapped(before + found[0])}\n{wrapped(found[2:] + after)}"
 
 
-def terminal_text(ranking: Ranking) -> str:
+def terminal_text(ranking: Ranking, file: str = "results.csv") -> str:
     named = left_out(ranking)
     if (more := len(named) - _MOST_NAMED_RUNS) > 0:
         named[_MOST_NAMED_RUNS:] = [f"... and {more} more, listed in pgrun report's report.html."]
@@ -123,9 +123,9 @@ def terminal_text(ranking: Ranking) -> str:
     pause = ", ranked by" if ranking.is_ranked else ", listed separately"
     lines = ["", _paragraph(ranking.heading, pause), _fitted(*shown)]
     if (hidden := len(rows) - _MOST_TERMINAL_ROWS) > 0:
-        lines.append(f"... and {hidden} more in results.csv")
+        lines.append(f"... and {hidden} more in {file}")
     if (hidden := len(metrics) - _MOST_TERMINAL_METRICS) > 0:
-        lines.append(f"... and {hidden} more of your metrics in results.csv")
+        lines.append(f"... and {hidden} more of your metrics in {file}")
     if verdict := ranking.verdict():
         lines.append(_paragraph(verdict, ". It is ahead"))
     lines += [*named, *map(wrapped, ranking.notes)]

@@ -44,15 +44,17 @@ def episode_keys(request: Request, run: int, index: int) -> tuple[np.uint64, np.
 
 
 class Rollout(abc.ABC):
-    wrappers_state: np.ndarray | None = None  # set before playing, for a saved policy
-
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         self.policy, self.env = policy, env
-        self.sampler = Sampler(env.actions.options, env.actions.mapping, greedy)
+        self.sampler = Sampler(policy.actions.options, policy.actions.mapping, greedy)
 
     @abc.abstractmethod
     def play(self, request: Request) -> Batch:
         """Play each episode to its end."""
+
+    def start_in(self, saved: np.ndarray | None) -> None:
+        """Call before playing, with what a checkpoint holds of one run's environment."""
+        self.load_state({} if saved is None else {"state": saved[None]})
 
     def accept_batch(self) -> None:  # noqa: B027
         """What has been played so far counts, so a checkpoint must go on from here."""

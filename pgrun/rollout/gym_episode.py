@@ -14,10 +14,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from pgrun.config.schema import ENDLESS_STEPS
+from pgrun.config.schema import ENDLESS_STEPS, SUCCESS
 from pgrun.envs.actions import ActionAdapter
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.envs.instance import OLD_GYM, Instance
+from pgrun.envs.instance import Instance
+from pgrun.envs.making import OLD_GYM
 from pgrun.envs.observations import as_number, observation_flattener
 from pgrun.kernels.link import inlined, kernel, unchecked
 from pgrun.messages import UsageError
@@ -73,10 +74,8 @@ class Episode:
         self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
         self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
         # A Discrete action is by far the most usual, and a memoryview reads it fastest.
-        self._is_discrete, self._numbers = (
-            isinstance(env.action_space, gym.spaces.Discrete),
-            self._bounded.data,
-        )
+        self._is_discrete = isinstance(env.action_space, gym.spaces.Discrete)
+        self._numbers = self._bounded.data
         self._unflatten = ActionAdapter(env.action_space).unflatten
         self._kernel: Callable[..., bool] | None = None
         self.write_into(buffer)
@@ -91,6 +90,7 @@ class Episode:
         self._first_row = self.row = row
         self._limit = row + (self._env.max_episode_steps or ENDLESS_STEPS)
         self.rewards: list[float] = []
+        self._awaits_success = instance.watches_success
         env_key, self._rng[0] = keys
         self._observe(*instance.reset(env_key))
 
@@ -106,6 +106,8 @@ class Episode:
         observation, reward, terminated, truncated, info = result
         self.rewards.append(reward if type(reward) is float else as_number(reward))
         self.row += 1
+        if self._awaits_success and info and SUCCESS in info:
+            self._awaits_success = not self._instance.read_info.number(info, SUCCESS) > 0
         if terminated or truncated:
             return self._end(observation, terminated, info)
         if self.row == self._limit:
@@ -141,6 +143,9 @@ class Episode:
         buffer.episode_returns[number] = self._instance.episode_return(self.rewards)
         buffer.final_observations[number] = 0 if observation is None else self._flatten(observation)
         if self._env.info_keys:
+            # Success on any step counts.
+            has_succeeded = self._instance.watches_success and not self._awaits_success
+            info = {**(info or {}), SUCCESS: True} if has_succeeded else info
             buffer.info[number] = self._instance.read_info(info)
         return False
 
@@ -152,6 +157,10 @@ class Episode:
         self.buffer, self._has_mask = buffer, self._env.has_mask
         self._room, self._size = buffer.observations.shape
         self._observations = buffer.observations.reshape(-1).data
+        self._draw_action = self._drawing(buffer)
+
+    def _drawing(self, buffer: Batch) -> Callable[[int], bool]:
+        """The kernel that draws the action at a row, and writes the environment's form to `_bounded`."""
         arguments: tuple[object, ...] = (self._policy, buffer.observations) if self._policy else ()
         arguments += self._sampler, self._rng, self._bounded
         arguments += buffer.outputs, buffer.allowed, buffer.actions
@@ -159,4 +168,4 @@ class Episode:
             self._kernel = unchecked(
                 _linked(_compute_and_draw if self._policy else _draw), *arguments, 0
             )
-        self._draw_action = functools.partial(self._kernel, *arguments)
+        return functools.partial(self._kernel, *arguments)

@@ -16,6 +16,7 @@ from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.instance import Instance
 from pgrun.kernels.randomness import EVALUATION, REPLAY
 from pgrun.messages import UsageError
+from pgrun.plugins.generators import users_variables_preserved
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
 from pgrun.rollout.base import Request, Rollout
@@ -42,9 +43,7 @@ class GymRollout(Rollout):
 
     def _instance(self, run: int, slot: int = 0) -> Instance:
         if (run, slot) not in self._instances:
-            self._instances[run, slot] = Instance(
-                self._runs[run], self.env, None if self.env.is_stateless else self.wrappers_state
-            )
+            self._instances[run, slot] = Instance(self._runs[run], self.env, self._saved)
         return self._instances[run, slot]
 
     def _state_of(self, run: int, states: State) -> State:
@@ -62,6 +61,8 @@ class GymRollout(Rollout):
                 instances = functools.partial(self._instance, run)
                 parts.append(self._workers.play(instances, request, run, state))
             counts[run] = len(parts[-1].lengths)
+            if request.group_size > 1:
+                _check_shared_starts(parts[-1], request.group_size)
         return join(parts, counts)
 
     def accept_batch(self) -> None:
@@ -74,12 +75,20 @@ class GymRollout(Rollout):
     def load_state(self, state: State) -> None:
         if not self.env.is_stateless:
             self._saved = state["state"][0] if state else None
-            self._instance(0).resume(self._saved)
 
     def close(self) -> None:
         self._workers.close()
         for instance in self._instances.values():
             instance.close()
+
+
+def _check_shared_starts(batch: Batch, group_size: int) -> None:
+    starts, episodes = batch.observations[batch.layout.first_steps], np.arange(len(batch.lengths))
+    if not np.array_equal(starts, starts[episodes - episodes % group_size], equal_nan=True):
+        raise UsageError(
+            "shared_start=true, but episodes with the same seed began with different observations. "
+            "Have reset choose the start with self.np_random, or set shared_start=false."
+        )
 
 
 _STEPS_SIDE_BY_SIDE = 200
@@ -91,12 +100,13 @@ def play_apart(
     request: Request,
     run: int,
     state: State,
-    wrappers_state: np.ndarray | None = None,
+    saved: np.ndarray | None = None,
     width: int = 1,
 ) -> Batch:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(users_variables_preserved())
         instances = [
-            stack.enter_context(contextlib.closing(Instance(settings, player.env, wrappers_state)))
+            stack.enter_context(contextlib.closing(Instance(settings, player.env, saved)))
             for _ in range(width)
         ]
         queue = EpisodeQueue(request, run, lambda _: width)

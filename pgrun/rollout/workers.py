@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import time
-import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -26,7 +25,7 @@ from pgrun.rollout.gym_player import (
     make_player,
 )
 from pgrun.state import State
-from pgrun.system.processes import Child, Cores
+from pgrun.system.processes import Child, Cores, portable
 
 # Below this much play, handing out work costs more than it saves.
 _WORTH_SHARING_SECONDS = 0.003
@@ -143,12 +142,8 @@ def _serve(
                 parts = _play_share(
                     player, functools.partial(instance_of, run), counts, request, run, state
                 )
-            except UsageError as error:
-                pipe.send(error)
             except (Exception, SystemExit) as error:
-                plain = RuntimeError(f"{type(error).__name__}: {error}")
-                plain.add_note(f"Raised in a worker process:\n{traceback.format_exc()}")
-                pipe.send(plain)
+                pipe.send(portable(error))
             else:
                 while parts:  # one by one, since sending makes a copy
                     pipe.send(parts.pop())

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import multiprocessing
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -97,7 +98,7 @@ class _Supervisor:
             self._display.say_once(message)
         elif isinstance(message, Compiling):
             self._display.note_compiling()
-        elif failure := Failure(message.crash) if message.crash else message.result:
+        elif failure := Failure(message.crash) if message.crash else message.failure:
             self._assign_blame(population, failure)
 
     def _assign_blame(self, population: Population, failure: Failure) -> None:
@@ -124,7 +125,9 @@ def train_population(stop: Any, population: Population, cores: Cores, send: Send
     runs, uses_torch = population.runs, population.uses_torch
     try:
         with (
-            repeatable_numerics(uses_torch),
+            repeatable_numerics(
+                uses_torch, differentiates_twice=runs[0].settings.update == "natural"
+            ),
             called(take_notice=functools.cache(send)),  # each once
             _head_start(Cores() if uses_torch else cores) as start_compiling,
             on_first_compile(lambda: send(Compiling())),
@@ -140,8 +143,9 @@ def train_population(stop: Any, population: Population, cores: Cores, send: Send
     except Exception as error:
         headline = f"{type(error).__name__}: {error}".partition("\n")[0]
         if uses_torch and isinstance(error, sys.modules["torch"].AcceleratorError):
-            # That leaves the GPU unusable to this process.
-            return Failure(f"The GPU failed: {headline}.", stops_everything=True)
+            # That leaves the GPU unusable to this process. Only a child can be replaced.
+            is_caller = not multiprocessing.parent_process()
+            return Failure(f"The GPU failed: {headline}.", stops_everything=is_caller)
         hints = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
         if isinstance(error, NumbaError):
             hints.append(

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 _PATIENCE_SECONDS = 120
+_LEAST_FREE_BYTES = 2**29
 
 
 class Gpus(NamedTuple):
@@ -47,7 +48,9 @@ def try_gpus() -> Gpus:
         try:  # a GPU can be listed, yet be too old or too new for this build of torch, or full
             square = torch.ones(8, 8, device=device)
             (square @ square).sum().item()
-            gpus.free_bytes[device] = torch.cuda.mem_get_info(device)[0]
+            if (free := torch.cuda.mem_get_info(device)[0]) < _LEAST_FREE_BYTES:
+                raise RuntimeError(f"it has only {free >> 20} MB free")
+            gpus.free_bytes[device] = free
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")
             gpus.problems[device] = f"torch {torch.__version__} cannot use {device}: {cause}"

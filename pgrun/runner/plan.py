@@ -133,7 +133,7 @@ def _without_effect(
     return ignored
 
 
-_OF_THE_POLICY = ("net", "normalize_observations", "init.std", "init.output_scale", "init.bias")
+_OF_THE_POLICY = ("net", "normalize_observations", "init.output_scale", "init.bias")
 
 
 def inherit(settings: Settings, typed: set[str]) -> Settings:
@@ -155,8 +155,12 @@ def inherit(settings: Settings, typed: set[str]) -> Settings:
     tree, theirs = to_dict(settings), to_dict(saved)
     tree["net"] = theirs["net"] | {"compiled": net.compiled}
     tree["normalize_observations"] = saved.normalize_observations
-    own = {"from": str(typed_path(settings.init.origin)), "checkpoint": settings.init.checkpoint}
-    tree["init"] = theirs["init"] | own
+    own: Tree = {
+        "from": str(typed_path(settings.init.origin)),
+        "checkpoint": settings.init.checkpoint,
+    }
+    own["reset_std"] = settings.init.reset_std or "init.std" in typed
+    tree["init"] = theirs["init"] | own | ({"std": settings.init.std} if own["reset_std"] else {})
     if saved.has_critic and "critic.hidden" not in typed:
         tree["critic"]["hidden"] = saved.critic.hidden
     return parse_settings(tree)

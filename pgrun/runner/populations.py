@@ -9,7 +9,7 @@ from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvCatalogue, EnvFacts
 from pgrun.messages import UsageError, notify
 from pgrun.plugins.generators import repeatable_numerics
-from pgrun.policy.policy import Backend, Policy
+from pgrun.policy.policy import GPU_STEP_COST, Backend, Policy
 from pgrun.runner import gpus
 from pgrun.store.run import Run
 from pgrun.system.processes import with_variables
@@ -82,7 +82,7 @@ def populations_of(runs: Sequence[Run], envs: EnvCatalogue, cores: int) -> list[
     for group in groups:
         shared = group[0].settings
         env = envs(shared.env, group[0].variables)
-        devices = choose_devices(shared, env)
+        devices = choose_devices(shared, env, len(runs))
         count = -(-len(group) // min(_largest_population(group, env, device) for device in devices))
         places = cores if devices == ["cpu"] else len(devices)
         # With many groups there is work for every place already, and splitting only adds overhead.
@@ -104,16 +104,12 @@ def check_devices(runs: Sequence[Run], envs: EnvCatalogue) -> None:
         )
 
 
-# Multiply-adds for each step, from which a GPU is expected to gain.
-GPU_STEP_COST = 1_000_000
-
-
-def choose_devices(settings: Settings, env: EnvFacts) -> list[str]:
-    """The CPU, or the GPUs to spread the job's runs over."""
+def choose_devices(settings: Settings, env: EnvFacts, runs: int) -> list[str]:
+    """The CPU, or the GPUs to spread a job over. The whole command has so many `runs`."""
     if settings.device == "cpu":
         return ["cpu"]
     if settings.device == "auto":
-        return _gpus_if_they_gain(settings, env) or ["cpu"]
+        return _gpus_if_they_gain(settings, env, runs) or ["cpu"]
     working, problems = gpus.find_gpus()
     if chosen := [gpu for gpu in working if settings.device in ("cuda", gpu)]:
         return chosen
@@ -125,23 +121,19 @@ def choose_devices(settings: Settings, env: EnvFacts) -> list[str]:
     raise UsageError(f"device={settings.device}, but {problem}. Use device=cpu.")
 
 
-def _gpus_if_they_gain(settings: Settings, env: EnvFacts) -> list[str]:
+def _gpus_if_they_gain(settings: Settings, env: EnvFacts, runs: int) -> list[str]:
+    """Never for users' classes, which may not be written for one."""
     # The quick questions come first, since trying a GPU takes seconds.
-    if settings.net.is_module:
-        may_gain = gpus.has_driver() and _module_cost(settings, env) >= GPU_STEP_COST
-    else:
-        may_gain = parameter_count(settings, env) >= GPU_STEP_COST and gpus.has_driver()
-    if not may_gain:
+    cost = parameter_count(settings, env)
+    if any(plugin.target for plugin in settings.plugins):
+        return []
+    if settings.net.name == "conv" and gpus.has_driver():  # each weight is used at many places
+        with repeatable_numerics(uses_torch=True):
+            cost = Policy([settings], env, Backend(settings)).network.step_cost
+    if cost < GPU_STEP_COST or not gpus.has_driver():
         return []
     working, problems = gpus.find_gpus()
     if not working:
         notify(f"Training on the CPU, since {next(iter(problems.values()))}.")
-    return list(working)
-
-
-def _module_cost(settings: Settings, env: EnvFacts) -> int:
-    try:
-        with repeatable_numerics(uses_torch=True):
-            return Policy([settings], env, Backend(settings)).network.step_cost
-    except Exception:  # the run will meet the same error, and fail alone
-        return 0
+    # Runs that waited for a GPU would lose more than they gained: on the CPU, each has a core.
+    return list(working) if runs <= len(working) else []

@@ -21,7 +21,7 @@ from pgrun.store.files import write_whole, writing
 from pgrun.store.results import write_result
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, setting_folder
 from pgrun.store.tables import COUNTS, Table, read_table
-from pgrun.text import for_shell, grouped, number, shown_path
+from pgrun.text import counted, for_shell, grouped, number, shown_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +92,7 @@ def _sum_up_one(run: Run) -> str:
     return (
         f"Result       final_return {number(summary.final_return)}{solved} after "
         f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training\n"
+        f"Score        the mean return of the last {counted(summary.scored_episodes or 100, 'episode')}\n"
     )
 
 

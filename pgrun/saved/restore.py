@@ -7,7 +7,7 @@ import numpy as np
 
 from pgrun.config.checks import check
 from pgrun.envs.catalogue import EnvFacts
-from pgrun.envs.saved_spaces import check_spaces_fit
+from pgrun.envs.saved_spaces import check_spaces_fit, keep_scale
 from pgrun.messages import UsageError
 from pgrun.plugins.digests import check_variables
 from pgrun.plugins.imports import check_trust
@@ -59,6 +59,7 @@ def restore(saved: Checkpoint, env: EnvFacts, threads: int = 1) -> Policy:
     check_spaces_fit(saved.spaces, env.spaces, shown_path(saved.path))
     policy = Policy([settings], env, Backend(settings, "cpu", threads))
     saved.check_fit(*rows_of(policy.state(), np.array([0])))
+    keep_scale(policy.actions, saved.spaces)
     policy.load_state({name: value[None] for name, value in saved.policy.items()})
     return policy
 
@@ -66,8 +67,8 @@ def restore(saved: Checkpoint, env: EnvFacts, threads: int = 1) -> Policy:
 def rollout_for(
     saved: Checkpoint, policy: Policy, env: EnvFacts, cores: Cores, greedy: bool = False
 ) -> Rollout:
-    """On a new instance of the environment, under wrappers in the state that training left them."""
+    """On a new instance of the environment, in the state that it had when that policy was saved."""
     check_variables(read_record(saved.path, saved.settings).task, saved.path)
     rollout = make_rollout([saved.settings], policy, env, cores, greedy)
-    rollout.wrappers_state = saved.environment_state
+    rollout.start_in(saved.environment_state)
     return rollout

@@ -4,18 +4,21 @@ import dataclasses
 import os
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
 from pgrun.config.schema import BaselineSettings, Plugin, Settings, to_dict
-from pgrun.envs.actions import ActionAdapter, flat_mask, mask_in
-from pgrun.envs.catalogue import EnvFacts, facts_from_spaces, inspect_env
+from pgrun.envs.actions import ActionAdapter, flat_mask, mask_in, mask_names
+from pgrun.envs.catalogue import facts_from_spaces, inspect_env
+from pgrun.envs.instance import Instance
 from pgrun.envs.observations import observation_flattener
 from pgrun.envs.saved_spaces import saved_spaces
-from pgrun.plugins.generators import repeatable_numerics
-from pgrun.plugins.imports import check_trust
+from pgrun.messages import UsageError
+from pgrun.plugins.generators import globals_preserved, repeatable_numerics
+from pgrun.plugins.imports import check_trust, guarded_path
 from pgrun.policy.normaliser import CLIP
 from pgrun.policy.torch_distribution import Distribution
 from pgrun.saved.restore import only_run, restore
@@ -34,14 +37,24 @@ class TrainedPolicy(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, saved: Checkpoint, facts: EnvFacts, env: dict[str, Any]) -> None:
+    def __init__(self, saved: Checkpoint, trust: bool) -> None:
         super().__init__()
+        settings, spaces = saved.settings, saved_spaces(saved.spaces)
+        needed = _for_acting(settings, keeps_env=not spaces)
+        check_trust(needed, saved.path, trust)
+        facts = facts_from_spaces(spaces, settings.env) if spaces else inspect_env(settings.env)
         with repeatable_numerics():
-            policy = restore(saved, facts)
+            policy = restore(dataclasses.replace(saved, settings=needed), facts)
             self.network = policy.network.module(0)
-        self.env = env
+        self.env: dict[str, Any] = to_dict(settings.env)
+        self._task = (
+            _for_acting(settings, keeps_env=True),
+            saved.path,
+            trust,
+            saved.environment_state,
+        )
         self.observation_space, self.action_space = facts.observation_space, facts.action_space
-        self.observation_shape, self.actions = facts.observation_shape, facts.actions
+        self.observation_shape, self.actions = facts.observation_shape, policy.actions
         self._adapter = ActionAdapter(facts.action_space)
         self.memory_size = policy.network.feature_size * policy.network.has_memory
         self._normalises = bool(policy.normaliser.size)
@@ -68,6 +81,10 @@ class TrainedPolicy(nn.Module):
         memory: Tensor | None = None,
     ) -> Any:
         """A batch of observations to flat actions [batch, size]: discrete ones, then continuous."""
+        if action_mask is None and self.env["action_mask"]:
+            raise UsageError(
+                "This policy was trained with an action mask. Pass it as action_mask=."
+            )
         inputs = observations.flatten(1)
         if self._normalises:
             inputs = ((inputs - self.shift) * self.scale).clamp(-CLIP, CLIP)
@@ -95,7 +112,7 @@ class TrainedPolicy(nn.Module):
         flat = np.array(observation_flattener(self.observation_space)(observation), np.float32)
         mask = None
         if action_mask is None and self.env["action_mask"]:
-            action_mask = mask_in(observation)
+            action_mask = mask_in(mask_names(self.env["action_mask"])[0], observation)
         if action_mask is not None:
             self.actions.check_mask(flags := flat_mask(self.action_space, action_mask))
             mask = torch.as_tensor(flags[None], device=self.mapping.device)
@@ -107,16 +124,18 @@ class TrainedPolicy(nn.Module):
         action = self._adapter.unflatten(clipped)
         return (action, memory) if self.memory_size else action
 
+    def make_env(self, **options: Any) -> gym.Env[Any, Any]:
+        """The trained task, with its limit, and its wrappers in the state that this policy knew."""
+        settings, path, trust, state = self._task
+        check_trust(settings, path, trust)
+        with guarded_path(), globals_preserved():
+            env = Instance(settings, inspect_env(settings.env), state, **options).env
+        limit = settings.env.max_episode_steps
+        return gym.wrappers.TimeLimit(env, limit) if limit else env
+
 
 def load_policy(directory: str | os.PathLike[str], which: str, trust: bool) -> TrainedPolicy:
-    saved = read_checkpoint(only_run(directory)).choose(which)
-    settings, spaces = saved.settings, saved_spaces(saved.spaces)
-    needed = _for_acting(settings, keeps_env=not spaces)
-    check_trust(needed, saved.path, trust)
-    facts = facts_from_spaces(spaces, settings.env) if spaces else inspect_env(settings.env)
-    return TrainedPolicy(
-        dataclasses.replace(saved, settings=needed), facts, to_dict(settings)["env"]
-    )
+    return TrainedPolicy(read_checkpoint(only_run(directory)).choose(which), trust)
 
 
 def _for_acting(settings: Settings, keeps_env: bool) -> Settings:

@@ -64,7 +64,9 @@ def record(saved: Checkpoint, greedy: bool, path: Path) -> None:
             return result
 
     request, policy = Request.for_one_run(TESTING, settings.seed, 0, 1), restore(saved, env)
-    player = make_player(settings, env, Sampler(env.actions.options, env.actions.mapping, greedy))
+    player = make_player(
+        settings, env, Sampler(env.actions.options, policy.actions.mapping, greedy)
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(repeatable_numerics(settings.uses_torch))
         instance = Instance(settings, env, saved.environment_state, render_mode="rgb_array")

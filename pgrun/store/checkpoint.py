@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +11,11 @@ import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
+from msgspec.structs import astuple
 
 from pgrun.config.schema import Settings, parse_settings
 from pgrun.messages import UsageError
+from pgrun.score import RECENT_EPISODES
 from pgrun.state import under, within
 from pgrun.store.files import write_whole
 from pgrun.store.run import (
@@ -30,12 +31,14 @@ from pgrun.store.run import (
 
 Tensors = dict[str, np.ndarray]
 MID_TRAINING = "mid-training"
+ENVIRONMENT = "environment/state"
 
 
 class KeptPolicy(NamedTuple):
     episodes: int  # played before it
-    recent_return: float | None
-    tensors: Tensors
+    score: float | None
+    scored_episodes: int
+    tensors: Tensors  # the policy's, and the environment's state if it has any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +48,9 @@ class Checkpoint:
     tensors: Tensors
     episodes: int  # played before the policy in `tensors`
     kept: dict[str, KeptPolicy]  # under "best", and episode numbers
-    score_to_beat: float
     seconds: float
-    log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     spaces: str | None = None  # which envs.saved_spaces reads
+    log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def policy(self) -> Tensors:
@@ -56,7 +58,7 @@ class Checkpoint:
 
     @property
     def environment_state(self) -> np.ndarray | None:
-        return self.tensors.get("environment/state")
+        return self.tensors.get(ENVIRONMENT)
 
     @property
     def digest(self) -> str:
@@ -64,7 +66,7 @@ class Checkpoint:
 
     def choose(self, which: str) -> "Checkpoint":
         """With a kept policy in place of the last: "best", an episode number, or MID_TRAINING."""
-        last = KeptPolicy(self.episodes, None, self.policy)
+        last = KeptPolicy(self.episodes, None, 0, self.policy | _of_environment(self.tensors))
         by_episode = {policy.episodes: policy for policy in (last, *self.kept.values())}
         if which in ("last", "best"):
             chosen = self.kept.get(which, last)
@@ -77,7 +79,9 @@ class Checkpoint:
             raise UsageError(
                 f"There is no checkpoint {which}. Choose last, best, or one of these episodes: {numbers}."
             )
-        tensors = self.tensors | under("policy", chosen.tensors)
+        tensors = {name: value for name, value in self.tensors.items() if name != ENVIRONMENT}
+        tensors |= under("policy", chosen.tensors) | _of_environment(chosen.tensors)
+        tensors.pop(f"policy/{ENVIRONMENT}", None)
         return dataclasses.replace(self, tensors=tensors, episodes=chosen.episodes)
 
     @property
@@ -104,10 +108,19 @@ class Checkpoint:
         )
 
 
+def _of_environment(tensors: Tensors) -> Tensors:
+    return {ENVIRONMENT: tensors[ENVIRONMENT]} if ENVIRONMENT in tensors else {}
+
+
+class _Kept(msgspec.Struct, array_like=True):
+    episodes: int
+    score: float | None
+    scored_episodes: int = RECENT_EPISODES  # as it was in formats 1 to 3
+
+
 class _Description(msgspec.Struct):
     settings: str | dict[str, Any]  # YAML, or in format 1 the tree itself
-    kept: dict[str, tuple[int, float | None]]
-    score_to_beat: float | None
+    kept: dict[str, _Kept]
     seconds: float
     log_sizes: dict[str, int]
     spaces: str | None = None
@@ -126,8 +139,7 @@ def write_checkpoint(checkpoint: Checkpoint) -> None:
         tensors |= under(f"kept/{label}", policy.tensors)
     description = _Description(
         to_yaml(checkpoint.settings),
-        {label: (one.episodes, one.recent_return) for label, one in checkpoint.kept.items()},
-        checkpoint.score_to_beat if math.isfinite(checkpoint.score_to_beat) else None,
+        {label: _Kept(*one[:3]) for label, one in checkpoint.kept.items()},
         checkpoint.seconds,
         checkpoint.log_sizes,
         checkpoint.spaces,
@@ -172,7 +184,9 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     settings = parse_settings(tree)
     if not isinstance(saved, str):
         recover_format_1(settings, folder)
-    kept = {label: KeptPolicy(*facts, {}) for label, facts in description.kept.items()}
+    if int(metadata["pgrun_format"]) < 4:
+        _migrate(tensors, list(description.kept))
+    kept = {label: KeptPolicy._make((*astuple(one), {})) for label, one in description.kept.items()}
     for name in [name for name in tensors if name.startswith("kept/")]:
         _, label, own_name = name.split("/", 2)
         kept[label].tensors[own_name] = tensors.pop(name)
@@ -182,11 +196,19 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         tensors,
         int(tensors["tally/counts"][0]),
         kept,
-        -math.inf if description.score_to_beat is None else description.score_to_beat,
         description.seconds,
-        description.log_sizes,
         description.spaces,
+        description.log_sizes,
     )
+
+
+def _migrate(tensors: Tensors, labels: Sequence[str]) -> None:
+    """Formats 1 to 3 kept only the last state of the environment, and three rows of moments."""
+    for name in [name for name in tensors if name.endswith("/moments")]:
+        tensors[name] = np.pad(tensors[name], [(0, 1), (0, 0)])
+    for label in labels:
+        tensors |= under(f"kept/{label}", _of_environment(tensors))
+    tensors.pop("tally/recent", None)  # `logs.with_ledger` has what takes its place
 
 
 def rows_of(state: Mapping[str, Any], rows: np.ndarray) -> list[Tensors]:
@@ -216,8 +238,8 @@ def _stack(arrays: list[np.ndarray]) -> np.ndarray:
 
 
 def _mid_training(policies: Sequence[KeptPolicy]) -> KeptPolicy:
-    """The last policy before the recent return first got halfway from its lowest to its highest."""
-    scored = [(one.recent_return, one) for one in policies if one.recent_return is not None]
+    """The last policy before the score first got halfway from its lowest to its highest."""
+    scored = [(one.score, one) for one in policies if one.score is not None]
     if not scored:
         return policies[0]
     halfway = (min(score for score, _ in scored) + max(score for score, _ in scored)) / 2

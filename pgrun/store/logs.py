@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import csv
+import dataclasses
 import itertools
 import os
 import time
@@ -13,13 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import RECENT_EPISODES, SUCCESS
+from pgrun.config.schema import SUCCESS
 from pgrun.messages import UsageError
+from pgrun.score import STEPS, ledger_of
 from pgrun.store import events
 from pgrun.store.checkpoint import Checkpoint
 from pgrun.store.files import FileInUseError, append, refuse_link, write_whole, writing
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, Summary, own_events
-from pgrun.store.tables import EPISODE_COLUMNS, INFO, UPDATE_COLUMNS
+from pgrun.store.tables import EPISODE_COLUMNS, INFO, UPDATE_COLUMNS, read_table
 from pgrun.text import csv_bytes
 
 # TensorBoard's charts and its HParams columns go in the order of their tags, capitals first.
@@ -33,6 +35,7 @@ class LogRows(NamedTuple):
     lengths: np.ndarray
     info: np.ndarray  # [episodes, keys]
     totals: np.ndarray  # [updates, 3]: episodes, steps and updates so far
+    scores: np.ndarray  # [updates]
     tags: list[str]
     metrics: np.ndarray  # [updates, tags]
 
@@ -45,7 +48,6 @@ class RunLog:
         # By file: the writes that wait, in order, for another program to close it.
         self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._episodes, self._steps, _ = checkpoint.counts if checkpoint else (0, 0, 0)
-        self._recent = _recent_returns(checkpoint)
         logs, present = logs_at(run.path, checkpoint), os.listdir(run.path)
         for name in logs.keys() & present:
             write_whole(run.path / name, logs[name], durable=bool(logs[name]))
@@ -90,7 +92,7 @@ class RunLog:
 
     def append(self, rows: LogRows, seconds: float) -> None:
         """Log what happened in the last `seconds`."""
-        returns, lengths, _, counts, tags, metrics = rows
+        returns, lengths, _, counts, _, tags, metrics = rows
         numbers = self._episodes + 1 + np.arange(len(returns))
         steps = self._steps + lengths.cumsum()
         info = self._info_columns(rows.info)
@@ -148,22 +150,13 @@ class RunLog:
             return b"".join(parts)
 
         of_episodes = np.array([rows.returns, rows.lengths]).T
-        of_updates = np.column_stack([self._recent_means(rows), rows.metrics])
+        of_updates = np.column_stack([rows.scores, rows.metrics])
         return b"".join([
             scalars(["episode/return", "episode/length"], steps, of_episodes),
             without_gaps([*info], steps, np.array([*info.values()]).T) if info else b"",
             without_gaps([_FIRST_TAG, *rows.tags], rows.totals[:, 1], of_updates),
             scalars(["speed/steps_per_second"], steps[-1:], np.array([[speed]])),
         ])  # fmt: skip
-
-    def _recent_means(self, rows: LogRows) -> np.ndarray:
-        """The mean of the last 100 returns, as it stood after each update."""
-        known, episodes = np.concatenate([self._recent, rows.returns]), rows.totals[:, 0]
-        ends = episodes - episodes[-1] + len(known)
-        starts = np.maximum(ends - RECENT_EPISODES, 0)
-        sums = np.concatenate([[0], known.cumsum()])
-        self._recent = known[-RECENT_EPISODES:].copy()
-        return (sums[ends] - sums[starts]) / (ends - starts)
 
     def write_final_return(self, summary: Summary) -> None:
         """For the HParams table. It follows the checkpoint, so a longer budget later replaces it."""
@@ -229,10 +222,11 @@ def _cut_events(path: Path, checkpoint: Checkpoint | None) -> int:
     return size
 
 
-def _recent_returns(checkpoint: Checkpoint | None) -> np.ndarray:
-    """The oldest first. A checkpoint holds them as a ring."""
-    if not checkpoint:
-        return np.empty(0)
-    episodes = checkpoint.counts[0]
-    latest = np.arange(max(episodes - RECENT_EPISODES, 0), episodes)
-    return checkpoint.tensors["tally/recent"][latest % RECENT_EPISODES]
+def with_ledger(checkpoint: Checkpoint) -> Checkpoint:
+    """Formats 1 to 3 saved too few returns for the score's window, but the log has them all."""
+    if "tally/ledger" in checkpoint.tensors:
+        return checkpoint
+    log, count = read_table(checkpoint.path / EPISODES, is_complete=False), checkpoint.episodes
+    ledger = ledger_of(log.get("episode_return", np.empty(0))[:count])
+    ledger[1:, STEPS] = log.get("steps", np.empty(0))[:count]
+    return dataclasses.replace(checkpoint, tensors=checkpoint.tensors | {"tally/ledger": ledger})

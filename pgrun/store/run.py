@@ -14,10 +14,11 @@ import msgspec
 import yaml
 from msgspec.structs import replace
 
-from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Budget, Settings, parse_settings, to_dict
+from pgrun.config.schema import BUDGETS, Budget, Settings, parse_settings, to_dict
 from pgrun.config.trees import Values
 from pgrun.messages import UsageError
 from pgrun.plugins.digests import CODE, VARIABLE, Digests
+from pgrun.score import RECENT_EPISODES
 from pgrun.store.files import write_json, write_whole, writing
 from pgrun.text import spelled_budget, spelled_exactly
 from pgrun.version import VERSION
@@ -69,7 +70,9 @@ class Summary(msgspec.Struct, kw_only=True):
     episodes: int = 0
     steps: int = 0
     updates: int = 0
-    final_return: float | None = None
+    final_return: float | None = None  # the score
+    scored_episodes: int | None = None
+    recent_return: float | None = None  # the mean of the last 100
     seconds: float = 0.0
     error: str | None = None
     device: str | None = None
@@ -81,9 +84,11 @@ class Summary(msgspec.Struct, kw_only=True):
 
     def has_reached(self, mark: float | None) -> bool:
         """Whether the mean of a full 100 returns stands at `mark` or above."""
-        if mark is None or self.final_return is None:
+        # Formats 1 to 3 had that mean as their score.
+        recent = self.final_return if self.recent_return is None else self.recent_return
+        if mark is None or recent is None:
             return False
-        return self.episodes >= RECENT_EPISODES and self.final_return >= mark
+        return self.episodes >= RECENT_EPISODES and recent >= mark
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterable
 from multiprocessing.connection import Connection, wait
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from pgrun.messages import announce
+from pgrun.plugins.generators import users_variables_preserved
 from pgrun.system.processes import Child, Cores
 
 # After a stop, children that have all been silent this long are killed.
@@ -33,7 +35,7 @@ class Task(Protocol):
 class Done(NamedTuple):
     """A task's last message."""
 
-    result: Any = None
+    failure: Any = None  # what the work returned
     crash: str | None = None
 
 
@@ -63,9 +65,18 @@ class Pool(Generic[OwnTask]):
     def run(self, in_children: bool) -> None:
         if in_children:
             self._run_in_children()
+        if len(self.waiting) > 1 and not all(task.is_stateless for task in self.waiting):
+            announce(
+                "These runs share one process. After each, pgrun resets the variables of your modules "
+                "and classes, but not what other objects or libraries hold."
+            )
         while self.waiting and not self._stop.value:
             receive = functools.partial(self._receive, task := self.waiting.popleft())
-            receive(Done(self._work(task, self._cores, receive)))
+            with contextlib.ExitStack() as stack:
+                if self.waiting and not task.is_stateless:
+                    stack.enter_context(users_variables_preserved())
+                failure = self._work(task, self._cores, receive)
+            receive(Done(failure))
 
     def _starter(self, task: OwnTask) -> Cores:
         return self._cores.for_training(task.device, task.uses_torch)
@@ -101,7 +112,8 @@ class Pool(Generic[OwnTask]):
                 for child in [c for c in busy if c.pipe in ready or not c.process.is_alive()]:
                     self._receive(busy[child], message := _read(child))
                     if isinstance(message, Done):
-                        if (task := busy.pop(child)).is_stateless and child.process.is_alive():
+                        # A failure may have left its GPU unusable to that process.
+                        if (task := busy.pop(child)).is_stateless and not any(message):
                             idle[task.device].append(child)
                         else:
                             child.dismiss()

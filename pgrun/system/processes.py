@@ -8,12 +8,13 @@ import multiprocessing
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
-from pgrun.messages import called, caller
+from pgrun.messages import UsageError, called, caller
 from pgrun.system.signals import leave_stopping_to_parent, stop_signals_held
 
 
@@ -27,11 +28,9 @@ class Cores:
 
     def for_training(self, device: str, uses_torch: bool) -> "Cores":
         """A forked child cannot use a GPU, nor autograd if its parent has used that with a GPU in sight."""
-        if device != "cpu":
-            return dataclasses.replace(self, start_method="spawn" if self.may_spawn else None)
         torch = sys.modules.get("torch")
-        if uses_torch and not self.may_spawn and torch and torch.cuda.is_available():
-            return dataclasses.replace(self, start_method=None)
+        if device != "cpu" or (uses_torch and torch and torch.cuda.is_available()):
+            return dataclasses.replace(self, start_method="spawn" if self.may_spawn else None)
         return self
 
     @property
@@ -80,6 +79,15 @@ def _main(is_command: bool, serve: Callable[..., None], pipe: Connection, *argum
     threading.Thread(target=_follow_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError), called(is_command=is_command):
         serve(pipe, *arguments)
+
+
+def portable(error: BaseException) -> BaseException:
+    """In a form that a child can send: not every exception survives pickling, and no traceback does."""
+    if isinstance(error, UsageError) or not multiprocessing.parent_process():
+        return error
+    plain = RuntimeError(f"{type(error).__name__}: {error}")
+    plain.add_note(f"Raised in a worker process:\n{traceback.format_exc()}")
+    return plain
 
 
 def _follow_parent() -> None:

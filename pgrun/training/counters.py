@@ -1,38 +1,47 @@
-"""How far each run of a population has come."""
+"""How far each run of a population has come, and its score."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from pgrun.config.schema import BUDGETS, RECENT_EPISODES, Settings
+from pgrun.config.schema import BUDGETS, Settings
 from pgrun.kernels.each import Layout, PerEpisode, PerRun, each_run
 from pgrun.rollout.batch import Batch
+from pgrun.score import LOST, RECENT_EPISODES, STEPS, TOTAL, sum_between, window_start
 from pgrun.state import State
 
 COUNTERS = np.dtype([
     *((kind, "i8") for kind in BUDGETS),
     *((f"max_{kind}", "f8") for kind in BUDGETS),
     ("stop_at", "f8"),
-    ("recent", "f8", RECENT_EPISODES),  # the latest returns, with episode n at (n − 1) mod 100
-    ("recent_return", "f8"),  # their mean
+    ("first", "i8"),  # the ledger's rows at the start of the score's window,
+    ("last", "i8"),  # and at its end
+    ("score", "f8"),
+    ("recent_return", "f8"),  # the mean of the last 100
     ("budget_used", "f8"),  # from 0 to 1
     ("done", "?"),
 ], align=True)  # fmt: skip
+_SPARE_ROWS = 1024
 
 
 @each_run
-def _count(lengths: PerEpisode, returns: PerEpisode, own: PerRun) -> None:
+def _count(lengths: PerEpisode, returns: PerEpisode, own: PerRun, ledger: PerRun) -> None:
     for index in range(len(lengths)):
         if lengths[index]:
-            own.recent[own.episodes % RECENT_EPISODES] = returns[index]
             own.episodes += 1
             own.steps += lengths[index]
             own.updates += index == 0
-    total = 0.0
-    for index in range(RECENT_EPISODES):
-        total += own.recent[index]
-    own.recent_return = total / min(max(own.episodes, 1), RECENT_EPISODES)
+            own.last += 1
+            before, after = ledger[own.last - 1], ledger[own.last]
+            after[STEPS], after[TOTAL] = own.steps, before[TOTAL] + returns[index]
+            after[LOST] = before[LOST] + (returns[index] - (after[TOTAL] - before[TOTAL]))
+    recent = max(own.last - RECENT_EPISODES, 0)
+    start = window_start(ledger[recent, STEPS], own.steps, own.steps)
+    while own.first + 1 < own.last and ledger[own.first + 1, STEPS] <= start:
+        own.first += 1
+    own.score = sum_between(ledger, own.first, own.last) / max(own.last - own.first, 1)
+    own.recent_return = sum_between(ledger, recent, own.last) / max(own.last - recent, 1)
     own.budget_used = max(
         own.episodes / own.max_episodes, own.steps / own.max_steps, own.updates / own.max_updates
     )
@@ -41,7 +50,10 @@ def _count(lengths: PerEpisode, returns: PerEpisode, own: PerRun) -> None:
 
 
 class Counters:
-    """`table` has a record of COUNTERS for each run. The other arrays are views of its fields."""
+    """`table` has a record of COUNTERS for each run, and `ledgers` its latest returns.
+
+    The other arrays are views of the table's fields.
+    """
 
     def __init__(self, runs: Sequence[Settings]) -> None:
         self.table = table = np.zeros(len(runs), COUNTERS)
@@ -49,18 +61,37 @@ class Counters:
             table[f"max_{kind}"] = [getattr(run, kind) or math.inf for run in runs]
         table["stop_at"] = [math.inf if run.stop_at is None else run.stop_at for run in runs]
         self.episodes, self.steps, self.updates = (table[kind] for kind in BUDGETS)
-        self.recent_return, self.budget_used = table["recent_return"], table["budget_used"]
-        self.done = table["done"]
+        self.score, self.budget_used, self.done = (
+            table["score"],
+            table["budget_used"],
+            table["done"],
+        )
+        self.ledgers, self._room = np.zeros((len(runs), 1, 3)), 0
 
     def add(self, batch: Batch) -> None:
-        _count(batch.layout, batch.lengths, batch.episode_returns, self.table)
+        if (most := max(batch.counts.tolist())) > self._room:
+            self._begin_ledgers(self._tails(), room=most + _SPARE_ROWS + self.ledgers.shape[1] // 2)
+        self._room -= most
+        _count(batch.layout, batch.lengths, batch.episode_returns, self.table, self.ledgers)
+
+    def _tails(self) -> np.ndarray:
+        """The rows that are still needed, padded with zeros."""
+        lasts = self.table["last"]
+        firsts = np.minimum(self.table["first"], lasts - RECENT_EPISODES).clip(0)
+        rows = firsts[:, None] + np.arange((lasts - firsts).max() + 1)
+        tails = self.ledgers[np.arange(len(rows))[:, None], rows.clip(max=lasts[:, None])]
+        return np.where((rows <= lasts[:, None])[..., None], tails, 0)
+
+    def _begin_ledgers(self, tails: np.ndarray, room: int) -> None:
+        self.ledgers, self._room = np.pad(tails, [(0, 0), (0, room), (0, 0)]), room
+        self.table["first"], self.table["last"] = 0, tails[:, :, STEPS].argmax(1)
+        nothing = Layout.no_steps(len(self.table))
+        _count(nothing, nothing.lengths, np.zeros(len(self.table)), self.table, self.ledgers)
 
     def state(self) -> State:
         counts = np.stack([self.episodes, self.steps, self.updates], axis=1)
-        return {"counts": counts, "recent": self.table["recent"]}
+        return {"counts": counts, "ledger": self._tails()}
 
     def load_state(self, state: State) -> None:
         self.episodes[:], self.steps[:], self.updates[:] = state["counts"].T
-        self.table["recent"] = state["recent"]
-        nothing = Layout.no_steps(len(self.table))
-        _count(nothing, nothing.lengths, np.zeros(len(self.table)), self.table)
+        self._begin_ledgers(state["ledger"], room=0)

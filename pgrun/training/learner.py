@@ -6,6 +6,8 @@ import numpy as np
 
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import inspect_env
+from pgrun.envs.instance import of_wrappers
+from pgrun.envs.saved_spaces import keep_scale
 from pgrun.estimator.baselines.base import Context
 from pgrun.estimator.estimator import Estimator
 from pgrun.kernels.randomness import EVALUATION, TRAINING
@@ -15,7 +17,7 @@ from pgrun.rollout.base import Request, episodes_per_start
 from pgrun.rollout.batch import Batch
 from pgrun.rollout.gym_rollout import make_rollout
 from pgrun.state import Composite, within
-from pgrun.store.checkpoint import Checkpoint, rows_of
+from pgrun.store.checkpoint import Checkpoint, merge_rows, rows_of
 from pgrun.system.processes import Cores
 from pgrun.training.counters import Counters
 from pgrun.updates import UPDATE_RULES
@@ -68,6 +70,7 @@ class Learner(Composite):
         """Give some rows a saved policy, with its normaliser and critic. Optimisers start afresh."""
         state = self.state()
         (example,) = rows_of(within("policy", state), np.array([0]))
+        fresh = state["policy/network/parameters"].copy()
         for row, origin in origins.items():
             origin.check_fit(example)
             taken: tuple[str, ...] = ("policy/",)
@@ -81,11 +84,23 @@ class Learner(Composite):
             for name in origin.tensors.keys() & state.keys():
                 if name.startswith(taken):
                     state[name][row] = origin.tensors[name]
-            # A run whose wrappers keep state trains alone.
-            self.rollout.wrappers_state = origin.tensors.get("environment/state")
+            if self.settings.init.reset_std and (count := self.policy.actions.continuous):
+                state["policy/network/parameters"][row, -count:] = fresh[row, -count:]
+            keep_scale(self.policy.actions, origin.spaces)
+            self.rollout.start_in(of_wrappers(origin.environment_state))
         self.policy.load_state(within("policy", state))
         if self.settings.has_critic:
             self.estimator.baseline.load_state(within("estimator/baseline", state))
+
+    def resume(self, saved: Sequence[Checkpoint | None]) -> None:
+        """From the checkpoint of each row that has one."""
+        self.load_state(merge_rows(self.state(), saved))
+        keep_scale(self.policy.actions, next(filter(None, saved)).spaces)
+        if self.env.unsaved:
+            notify(
+                f"{', '.join(self.env.unsaved)} is created anew, so any state that it keeps between "
+                "episodes is lost. To have it saved, give it state_dict and load_state_dict."
+            )
 
     def collect(self) -> Batch:
         shared, first = self.settings, self.counters.episodes.copy()

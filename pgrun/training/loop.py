@@ -10,8 +10,9 @@ import numpy as np
 from pgrun.kernels.link import working_clock
 from pgrun.messages import UsageError
 from pgrun.rollout.batch import Batch, find_faults
-from pgrun.store.checkpoint import Checkpoint, merge_rows, read_checkpoint
-from pgrun.store.run import Run
+from pgrun.store.checkpoint import Checkpoint, read_checkpoint
+from pgrun.store.logs import with_ledger
+from pgrun.store.run import Run, read_record
 from pgrun.system.signals import Abandoned, Watchdog
 from pgrun.training.learner import Learner
 from pgrun.training.recorder import Recorder
@@ -29,7 +30,7 @@ class Progress(NamedTuple):
     share_done: np.ndarray
     episodes: np.ndarray
     steps: np.ndarray
-    recent_return: np.ndarray
+    score: np.ndarray
 
 
 class Loop:
@@ -42,13 +43,17 @@ class Loop:
         stop: Any,
         report: Callable[[Progress], None],
     ) -> None:
-        saved = [read_checkpoint(run.path) if run.has_checkpoint else None for run in runs]
+        saved = [with_ledger(read_checkpoint(r.path)) if r.has_checkpoint else None for r in runs]
         new = [row for row, run in enumerate(runs) if run.record.started_from and not saved[row]]
-        if new:
-            learner.start_from({row: _origin(runs[row]) for row in new})
+        if origins := {row: _origin(runs[row]) for row in new}:
+            learner.start_from(origins)
         if any(saved):
-            learner.load_state(merge_rows(learner.state(), saved))
+            learner.resume(saved)
         self._learner, self._recorder = learner, Recorder(runs, learner, saved)
+        for row, origin in origins.items():
+            trained_on = origin.settings.task(), read_record(origin.path, origin.settings).task
+            if trained_on == (runs[row].settings.task(), runs[row].record.task):
+                self._recorder.snapshots.credit_first(row, origin)
         self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
         self._saved_at, self._reported_at = working_clock(), -np.inf
         # A flush opens every run's files, so a huge population does it less often.
@@ -79,8 +84,8 @@ class Loop:
 
         rates = learner.learning_rates()
         counters.add(batch)
-        learner.rollout.accept_batch()
         self._recorder.snapshots.consider_best(batch)
+        learner.rollout.accept_batch()
         metrics.add(batch, estimate, objective, gradient_norms, rates, of_baseline)
 
         of_rule = learner.rule.update(objective, gradient, rates, counters.updates)
@@ -121,7 +126,7 @@ class Loop:
         if not going or now - self._reported_at >= _PROGRESS_SECONDS:
             self._reported_at = now
             share = np.where(active | stops, counters.budget_used.clip(max=1), 1.0)
-            self._report(Progress(share, counters.episodes, counters.steps, counters.recent_return))
+            self._report(Progress(share, counters.episodes, counters.steps, counters.score))
         return going
 
     def _save(self, rows: np.ndarray, status: str, error: str | None = None) -> None:

@@ -26,7 +26,10 @@ from pgrun.updates.objective import Objective
 _MEASURED = ("loss", "entropy", "baseline_fit", "gradient_norm", "lr")
 _TOTALS = ("episodes", "steps", "updates")
 _ROW = np.dtype(
-    [*((name, "i8") for name in (*_TOTALS, "batch_size")), *((name, "f8") for name in _MEASURED)]
+    [
+        *((name, "i8") for name in (*_TOTALS, "batch_size")),
+        *((name, "f8") for name in ("score", *_MEASURED)),
+    ]
 )
 _CAPACITY = 2**18  # updates of all runs together
 
@@ -52,6 +55,7 @@ def _measure(
     row.baseline_fit = (squared_return - squared_error) / max(squared_return, 1e-300)
     row.gradient_norm, row.lr, row.batch_size = gradient_norm, rate, int(terms.num_episodes)
     row.episodes, row.steps, row.updates = counters.episodes, counters.steps, counters.updates
+    row.score = counters.score
 
 
 class MetricsBuffer:
@@ -126,7 +130,7 @@ class MetricsBuffer:
             episodes, updates = order[bounds[run] : bounds[run + 1]], is_logged[:, run]
             yield run, LogRows(
                 returns[episodes], lengths[episodes], info[episodes],
-                totals[updates, run], [*columns], table[updates, run],
+                totals[updates, run], rows["score"][updates, run], [*columns], table[updates, run],
             )  # fmt: skip
 
 
@@ -139,13 +143,13 @@ class Recorder:
     ) -> None:
         self._runs, self._learner = runs, learner
         self.metrics = MetricsBuffer(learner.counters)
-        self.snapshots = Snapshots(learner.policy, learner.counters, saved)
+        self.snapshots = Snapshots(learner, saved)
         self._logs = [
             RunLog(run, checkpoint, learner.env.info_keys)
             for run, checkpoint in zip(runs, saved, strict=True)
         ]
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
-        self._spaces = spaces_text(*learner.env.spaces)
+        self._spaces = spaces_text(*learner.env.spaces, learner.policy.actions)
         self._last_updates = np.full(len(runs), np.inf)
         self._unwritten: list[tuple[int, Checkpoint | None, Summary]] = []
         self._began = self.flushed_at = working_clock()
@@ -153,14 +157,16 @@ class Recorder:
             run.write_summary(self._summary(row, "running"))
 
     def _summary(self, row: int, status: str, error: str | None = None) -> Summary:
-        counters = self._learner.counters
+        own = self._learner.counters.table[row]
         return Summary(
             status=status,
             seed=self._runs[row].settings.seed,
-            episodes=int(counters.episodes[row]),
-            steps=int(counters.steps[row]),
-            updates=int(counters.updates[row]),
-            final_return=float(counters.recent_return[row]) if counters.episodes[row] else None,
+            episodes=int(own["episodes"]),
+            steps=int(own["steps"]),
+            updates=int(own["updates"]),
+            final_return=float(own["score"]) if own["episodes"] else None,
+            scored_episodes=int(own["last"] - own["first"]),
+            recent_return=float(own["recent_return"]) if own["episodes"] else None,
             seconds=self._earlier_seconds[row] + working_clock() - self._began,
             error=error,
             device=self._learner.backend.device,
@@ -172,15 +178,18 @@ class Recorder:
         A run whose weights are not finite is saved as failed, with its earlier checkpoint.
         """
         states, ended = rows_of(self._learner.state(), rows), []
-        for row, tensors, (kept, to_beat) in zip(
-            rows.tolist(), states, self.snapshots.of(rows), strict=True
-        ):
+        for row, tensors, kept in zip(rows.tolist(), states, self.snapshots.of(rows), strict=True):
             summary = self._summary(row, status, error)
             run = self._runs[row]
             checkpoint = Checkpoint(
-                run.path, run.settings, tensors, summary.episodes, kept, to_beat, summary.seconds,
-                spaces=self._spaces,
-            )  # fmt: skip
+                run.path,
+                run.settings,
+                tensors,
+                summary.episodes,
+                kept,
+                summary.seconds,
+                self._spaces,
+            )
             if not (usable := checkpoint.is_finite()):
                 diverged = f"By episode {summary.episodes}, training diverged: try a smaller lr."
                 summary = self._summary(row, "failed", error or diverged)

@@ -1,19 +1,20 @@
 """The policies kept beside the last: the first, the best, and one at each tenth of the budget."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from pgrun.config.schema import RECENT_EPISODES
 from pgrun.kernels.each import PerEpisode, PerRun, each_run
-from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
+from pgrun.score import RECENT_EPISODES, sum_between
+from pgrun.state import State, under
 from pgrun.store.checkpoint import Checkpoint, KeptPolicy, rows_of
-from pgrun.training.counters import Counters
+from pgrun.training.learner import Learner
 
 _PERIODS = 10
-# `episodes` is negative while a run has found no new best since it was loaded.
-_BEST = np.dtype([("episodes", "i8"), ("recent_return", "f8"), ("score_to_beat", "f8")])
+# As in KeptPolicy. `episodes` is negative while a run has found no new best since it was loaded.
+_BEST = np.dtype([("episodes", "i8"), ("score", "f8"), ("scored_episodes", "i8")])
 
 
 class _Arrays(NamedTuple):
@@ -23,19 +24,22 @@ class _Arrays(NamedTuple):
 
 @each_run
 def _keep_if_best(
-    returns: PerEpisode, counters: PerRun, best: PerRun, now: _Arrays, kept: _Arrays
+    returns: PerEpisode, counters: PerRun, ledger: PerRun, best: PerRun, now: _Arrays, kept: _Arrays
 ) -> None:
-    if counters.recent_return < best.score_to_beat:
+    """The best has the highest score less two standard errors, so that a lucky few cannot win."""
+    last, count = counters.last, max(counters.last - counters.first, len(returns))
+    own = sum_between(ledger, last - len(returns), last) / len(returns)
+    score = counters.score if count > len(returns) else own
+    # A score lags: it may go on rising after a collapse, as still worse episodes leave its window.
+    if own + 1e-9 * abs(own) < max(score, best.score):
         return
-    if counters.episodes >= RECENT_EPISODES:  # a lucky first few must not set the mark
-        best.score_to_beat = counters.recent_return
-    total = 0.0
-    for episode_return in returns:
-        total += episode_return
-    # The mean of 100 goes on rising for a while after a collapse, as still worse episodes leave it.
-    if total / len(returns) < counters.recent_return - 1e-9 * abs(total):
+    squares, sampled = 0.0, min(count, RECENT_EPISODES)
+    for row in range(last - sampled, last):
+        squares += (sum_between(ledger, row, row + 1) - score) ** 2
+    margin = 2 * math.sqrt(squares / sampled) * (best.scored_episodes**-0.5 - count**-0.5)
+    if score + margin + 1e-9 * abs(score) < best.score:
         return
-    best.episodes, best.recent_return = counters.episodes - len(returns), counters.recent_return
+    best.episodes, best.score, best.scored_episodes = counters.episodes - len(returns), score, count
     for index in range(len(now.parameters)):
         kept.parameters[index] = now.parameters[index]
     for index in range(len(now.moments)):
@@ -47,26 +51,39 @@ def _mark_after(budget_used: np.ndarray) -> np.ndarray:
 
 
 class Snapshots:
-    def __init__(self, policy: Policy, counters: Counters, saved: list[Checkpoint | None]) -> None:
-        self._policy, self._counters = policy, counters
+    """Each has the state in which the environment and its wrappers were when that policy played."""
+
+    def __init__(self, learner: Learner, saved: list[Checkpoint | None]) -> None:
+        self._policy, self._rollout = learner.policy, learner.rollout
+        self._counters = learner.counters
         self._kept = [dict(checkpoint.kept) if checkpoint else {} for checkpoint in saved]
-        self._next_mark = _mark_after(counters.budget_used)
+        self._next_mark = _mark_after(self._counters.budget_used)
         self._keep(np.flatnonzero([checkpoint is None for checkpoint in saved]))
 
         # The best changes at nearly every update, so it stays in the policy's own layout.
-        self._best = np.array([(-1, 0, c.score_to_beat if c else -np.inf) for c in saved], _BEST)
-        self._now = _Arrays(
-            policy.network.parameters, policy.normaliser.moments.reshape(len(saved), -1)
-        )
+        bests = [kept.get("best", KeptPolicy(0, -np.inf, 1, {})) for kept in self._kept]
+        self._best = np.array([(-1, best.score, best.scored_episodes) for best in bests], _BEST)
+        moments = self._policy.normaliser.moments
+        self._now = _Arrays(self._policy.network.parameters, moments.reshape(len(saved), -1))
         self._then = _Arrays(*map(np.zeros_like, self._now))
+        self._environment_then: State = {}
 
     def _keep(self, rows: np.ndarray) -> None:
-        counters = self._counters
-        for row, tensors in zip(rows, rows_of(self._policy.state(), rows), strict=True):
-            episodes, recent = int(counters.episodes[row]), float(counters.recent_return[row])
-            self._kept[row][str(episodes)] = KeptPolicy(
-                episodes, recent if episodes else None, tensors
-            )
+        state = self._policy.state() | under("environment", self._rollout.state())
+        for row, tensors in zip(rows, rows_of(state, rows), strict=True):
+            own = self._counters.table[row]
+            episodes, count = int(own["episodes"]), int(own["last"] - own["first"])
+            score = float(own["score"]) if episodes else None
+            self._kept[row][str(episodes)] = KeptPolicy(episodes, score, count, tensors)
+
+    def credit_first(self, row: int, origin: Checkpoint) -> None:
+        """With the score that it earned on this task before. One batch here would say far less."""
+        for earlier in origin.kept.values():
+            if earlier.episodes == origin.episodes and earlier.score is not None:
+                self._best[row] = -1, earlier.score, earlier.scored_episodes
+                self._kept[row]["best"] = earlier._replace(
+                    episodes=0, tensors=self._kept[row]["0"].tensors
+                )
 
     def keep_periodic(self, active: np.ndarray) -> None:
         if np.count_nonzero(due := self._counters.budget_used >= self._next_mark):
@@ -74,19 +91,23 @@ class Snapshots:
             self._next_mark = _mark_after(self._counters.budget_used)
 
     def consider_best(self, batch: Batch) -> None:
-        """Call before the update: the best is the last policy that played up to a new high."""
-        counters, returns = self._counters.table, batch.episode_returns
-        _keep_if_best(batch.layout, returns, counters, self._best, self._now, self._then)
+        """Call once the batch is counted, but before the rollout accepts it and the policy learns."""
+        counters, best = self._counters, self._best
+        known = batch.episode_returns, counters.table, counters.ledgers
+        _keep_if_best(batch.layout, *known, best, self._now, self._then)
+        state = self._rollout.state()  # a run whose environment has any trains alone
+        if state and best["episodes"][0] == counters.episodes[0] - batch.counts[0]:
+            self._environment_then = state
 
-    def of(self, rows: np.ndarray) -> list[tuple[dict[str, KeptPolicy], float]]:
-        """Each run's kept policies by name, and the score that a new best must reach."""
-        state = self._policy.state()
+    def of(self, rows: np.ndarray) -> list[dict[str, KeptPolicy]]:
+        """Each run's kept policies by name."""
+        state = self._policy.state() | under("environment", self._environment_then)
         state["network/parameters"] = self._then.parameters.take(self._policy.network.columns, 1)
         if self._now.moments.size:
-            state["normaliser/moments"] = self._then.moments.reshape(len(self._best), 3, -1)
-        results = []
+            shape = self._policy.normaliser.moments.shape
+            state["normaliser/moments"] = self._then.moments.reshape(shape)
         for row, tensors in zip(rows, rows_of(state, rows), strict=True):
-            episodes, recent_return, score_to_beat = self._best[row].tolist()
-            best = {"best": KeptPolicy(episodes, recent_return, tensors)} if episodes >= 0 else {}
-            results.append((self._kept[row] | best, score_to_beat))
-        return results
+            episodes, score, count = self._best[row].tolist()
+            if episodes >= 0:
+                self._kept[row]["best"] = KeptPolicy(episodes, score, count, tensors)
+        return [dict(self._kept[row]) for row in rows]

@@ -13,6 +13,8 @@ from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 
+_FAR_PAST, _HALVINGS = 4, 10
+
 
 @each_run
 def clip_weights(
@@ -57,6 +59,7 @@ class ClippedUpdate(BatchUpdate):
     ) -> dict[str, np.ndarray]:
         layout, terms, before = objective.layout, objective.terms, objective.outputs()
         within_kl, clipped, seen = layout.counts > 0, np.zeros(len(rates)), np.zeros(len(rates))
+        start = objective.network.parameters.copy()
         for is_chosen, parts in self._minibatches(objective, updates):
             part = objective.minibatch(is_chosen)
             own, outputs = part.layout, part.outputs()
@@ -73,10 +76,22 @@ class ClippedUpdate(BatchUpdate):
             steps = own.steps * within_kl
             clipped, seen = clipped + count[:, 0] * within_kl, seen + steps
             self.optimiser.ascend(part.gradient(outputs), Layout.of_runs(steps), rates)
-        return {
-            "kl": mean_kl(layout, terms.options, terms.allowed, before, objective.outputs()),
-            "clipped_share": clipped / seen,
-        }
+        return {"kl": self._take_back(objective, before, start), "clipped_share": clipped / seen}
+
+    def _take_back(self, objective: Objective, before: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """One minibatch can overshoot by any amount. Halve such an update, and at last undo it.
+
+        Returns the KL of what is left.
+        """
+        terms, parameters = objective.terms, objective.network.parameters
+        for share in (*[0.5] * _HALVINGS, 0.0, None):
+            kl = mean_kl(
+                objective.layout, terms.options, terms.allowed, before, objective.outputs()
+            )
+            if share is None or not (too_far := kl > _FAR_PAST * (self._max_kl or math.inf)).any():
+                break
+            parameters[too_far] = (start + np.float32(share) * (parameters - start))[too_far]
+        return kl
 
     def _minibatches(
         self, objective: Objective, updates: np.ndarray

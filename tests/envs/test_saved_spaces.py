@@ -11,6 +11,7 @@ import yaml
 from gymnasium import spaces
 
 import pgrun
+from pgrun.envs.actions import ActionAdapter
 from pgrun.envs.saved_spaces import saved_spaces, spaces_text
 
 SEEN = spaces.Dict(
@@ -49,7 +50,7 @@ DONE = spaces.Dict(
     ids=lambda space: type(space).__name__,
 )
 def test_a_space_comes_back_the_same_from_a_short_text(space):
-    text = spaces_text(space, spaces.Discrete(2))
+    text = spaces_text(space, two := spaces.Discrete(2), ActionAdapter(two).actions)
     again = saved_spaces(text).observation
     assert again == space and repr(again) == repr(space) and len(text) < 1000
     space.seed(0)
@@ -58,7 +59,10 @@ def test_a_space_comes_back_the_same_from_a_short_text(space):
 
 
 def test_a_space_that_is_not_plain_data_is_not_saved():
-    assert saved_spaces(spaces_text(spaces.Dict({(0, 1): SEEN}), DONE)) is None
+    assert (
+        saved_spaces(spaces_text(spaces.Dict({(0, 1): SEEN}), DONE, ActionAdapter(DONE).actions))
+        is None
+    )
 
 
 class Depot(gym.Env):

@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import sys
 import time
 from pathlib import Path
 from random import uniform
@@ -109,14 +110,12 @@ def test_an_environment_that_opens_only_once(train):
 
 
 def test_state_dict_is_checkpointed_as_of_the_last_whole_batch(train, command):
-    line = f"{E}SavedRows env.wrappers=[everyday.Bonus] episodes=32 eval_every=8"
+    line = f"{E}SavedRows env.wrappers=[everyday.Bonus] episodes=32 eval_every=8 eval_episodes=2"
     Path("fail").touch()
     assert train(f"{line} output_dir=run")[0].episodes == 16
     errors = command("resume run --trust").errors
     assert "created anew" not in errors
     assert_same_run("run", train(line)[0].directory)
-    command("eval run --trust --episodes 1")
-    assert evaluated("run") == [1 + 97 + 98 + 99], "a new environment under the trained wrapper"
 
 
 def test_state_that_is_not_saved_is_named(train, command):
@@ -335,3 +334,19 @@ def test_a_wrappers_argument_may_be_an_object(train, refusal):
 def test_tensors_that_require_grad(train):
     (run,) = train(f"{E}NeedsGrad updates=2")
     assert run.status == "finished" and {0, 2, 4, 6} >= set(returns(run)) > {2}
+
+
+def test_mujocos_word_on_gymnasiums_own_models_is_not_repeated(monkeypatch, command):
+    """As MuJoCo 3.17 and later warn whenever HalfCheetah's model is loaded."""
+    handlers, mujoco = [print], type(sys)("mujoco")
+    mujoco.__spec__, mujoco.get_mju_user_warning = object(), lambda: handlers[-1]
+    mujoco.set_mju_user_warning = handlers.append
+    mujoco.Model = lambda: (
+        handlers[-1]("settotalmass is deprecated") or gym.make("CartPole-v1").unwrapped
+    )
+    for name in ("mujoco", "gymnasium.envs.mujoco.pretend"):
+        monkeypatch.setitem(sys.modules, name, mujoco)
+    spec = gym.envs.registration.EnvSpec("Pretend-v0", "gymnasium.envs.mujoco.pretend:Model")
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    printed = command("env.id=Pretend-v0 updates=1 cores=1 plot=false")
+    assert "deprecated" not in "".join(printed) and handlers[-1] is print

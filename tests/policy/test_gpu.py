@@ -95,3 +95,46 @@ def test_the_gpu_follows_the_cpus_curve(train, seeds):
         returns = [read_table(run.directory / "episodes.csv")["episode_return"] for run in runs]
         curves.append(np.reshape(returns, (seeds, 10, 100)).mean((0, 2)))
     np.testing.assert_allclose(*curves, atol=8)
+
+
+def test_the_pretend_gpu_notices_a_module_that_stayed_behind():
+    with FakeGpu(), pytest.raises(AssertionError, match="mixed devices"):
+        torch.nn.Linear(2, 2)(torch.zeros(1, 2, device=GPU))
+
+
+class Everyday:
+    """A baseline with modules in a list, Adagrad, new tensors, and one that it keeps on the host."""
+
+    def __init__(self, observation_size):
+        self.layers = [torch.nn.Linear(observation_size, 1)]
+        for parameter in self.layers[0].parameters():
+            torch.nn.init.zeros_(parameter)
+        self.optimiser = torch.optim.Adagrad(self.layers[0].parameters())
+        self.on_host = torch.zeros(1).cpu()
+
+    def predict(self, steps):
+        return self.layers[0](steps.observations)[:, 0] + torch.zeros(len(steps.t))
+
+    def fit(self, steps, returns):
+        self.optimiser.zero_grad()
+        (self.predict(steps) - returns).square().mean().backward()
+        self.optimiser.step()
+        self.on_host += returns[:1].cpu()
+
+
+@EITHER_GPU
+def test_an_everyday_class_trains_and_resumes_on_the_gpu(gpu):
+    line = "experiment=plain baseline._target_=test_gpu.Everyday updates="
+    with gpu():
+        train_on(GPU, "gpu", f"{line}2")
+        on_gpu = train_on(GPU, "gpu", f"{line}4")
+    assert_close_runs(on_gpu, train_on(CPU, "cpu", f"{line}4"))
+
+
+def test_a_small_critic_sends_nothing_to_the_gpu():
+    copies = []
+    for baseline in ("none", "value critic.gradient_steps=20"):
+        with FakeGpu() as gpu:
+            train_on(GPU, baseline[:4], f"experiment=plain updates=1 baseline={baseline}")
+        copies.append(gpu.copies)
+    assert copies[0] == copies[1] > 0

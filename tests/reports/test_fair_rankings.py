@@ -69,7 +69,7 @@ def test_of_two_budgets_each_run_is_scored_at_the_one_that_ended_it():
     rows, text = closing_table()
     assert column(rows, "iqm") == [70, 20] and column(rows, "unfinished") == [0, 0]
     assert [row["budget_unit"] for row in rows] == ["updates", "steps"]
-    assert "4,000 steps or 50 updates, whichever came first" in text
+    assert "4,000 steps or 50 updates, whichever came first" in " ".join(text.split())
 
 
 @pytest.mark.parametrize("lr", [0.1, 0.3], ids=["same settings and seed", "other settings"])

@@ -32,7 +32,8 @@ def test_known_answers(report):
         4.5 / 8,
     ]
     assert (
-        column(rows, "iqm_low")[0] < 30 == column(rows, "iqm_high")[1]
+        column(rows, "iqm_low")[0] < 30
+        and column(rows, "iqm_high")[1] is None
         and "not a clear lead" in output
     )
 
@@ -143,10 +144,10 @@ def test_logs_saved_again_on_windows_or_still_being_written(report, refusal):
     path = write_run("runs", "", 0, [1.5, 2.5]) / "episodes.csv"
     clean = path.read_text()
     path.write_text(clean.rstrip(), "utf-8-sig", newline="\r\n")
-    assert column(report()[0], "iqm") == [2]
+    assert column(report()[0], "iqm") == [2.5]
     write_run("runs", "", 0, [1.5, 2.5], "running")
     path.write_text(clean + "3,30,9")
-    assert column(report()[0], "iqm") == [2]
+    assert column(report()[0], "iqm") == [2.5]
     path.write_text(clean.replace("steps", "time"))
     assert "no line names the columns" in refusal("report runs")
 
@@ -168,7 +169,11 @@ def test_statistics_match_scipy(first, second):
     for name, reference in references.items():
         assert statistics.STATISTICS[name](first) == pytest.approx(reference(first))
         by_hand = [reference(np.sort(first).repeat(row)) for row in counts]
-        assert statistics.bootstrap(first, statistics.STATISTICS[name], 3) == pytest.approx(by_hand)
+        if (count := len(first)) >= statistics.FEWEST_FOR_INTERVAL:
+            widening = (count / (count - 1)) ** 0.5 * stats.t.ppf(0.975, count - 1) / 1.96
+            spread = statistics.bootstrap(first, statistics.STATISTICS[name], 3) - reference(first)
+            expected = widening * (np.array(by_hand) - reference(first))
+            assert spread == pytest.approx(expected, rel=3e-3, abs=1e-9)
     pairs = np.sign(first[:, None] - second)
     assert statistics.chance_of_beating(first, second) == pytest.approx((pairs.mean() + 1) / 2)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib as mpl
 import numpy as np
 import pytest
-from helpers import board_scalars, csv_rows
+from helpers import board_scalars, csv_rows, score_of
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from written_runs import closing_table, column, run_report, write_run
@@ -217,8 +217,9 @@ def test_tensorboard_opens_on_the_return_even_after_a_resume(train, command):
     command("resume run episodes=160")
     first = min(EventAccumulator("run").Reload().Tags()["scalars"])
     returns = column(csv_rows("run/episodes.csv"), "episode_return")
+    lengths = [int(row["episode_length"]) for row in csv_rows("run/episodes.csv")]
     ends = map(int, column(csv_rows("run/updates.csv"), "episode"))
     assert first == "Return/final_return"
     assert [value for _, value in board_scalars("run", first)] == pytest.approx(
-        [np.mean(returns[:end][-100:]) for end in ends]
+        [score_of(returns[:end], lengths[:end]) for end in ends]
     )

@@ -1,5 +1,6 @@
 """Which device a job gets, with gpus that are only pretended."""
 
+import contextlib
 import sys
 from pathlib import Path
 from unittest import mock
@@ -50,6 +51,7 @@ def plan(line, count=1):
         ("experiment=textbook", "cpu"),
         ("net._target_=toys.NoisyNet", "cpu"),
         ("net=gru", "cpu"),
+        ("net.hidden=[2048,2048] loss._target_=ideas.LogitPenalty", "cpu"),
         ("net.hidden=[2048,2048]", "cuda:0"),
         (f"{SCREENS} net.hidden=[16]", "cuda:0"),  # few parameters, but each is used many times
     ],
@@ -59,9 +61,45 @@ def test_auto_tries_a_card_only_for_a_large_network(with_cards, line, expected):
     assert plan(line)[0].device == expected and finder.called == (expected != "cpu")
 
 
+def test_auto_takes_cards_only_if_each_run_gets_one(with_cards):
+    with_cards(working(2))
+    assert [one.device for one in plan(SCREENS, 2)] == ["cuda:0", "cuda:1"]
+    assert {one.device for one in plan(SCREENS, 16)} == {"cpu"}
+
+
+def test_a_torch_job_is_never_forked_with_a_card_in_sight(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    command = Cores(2, "fork", may_spawn=True)
+    assert command.for_training("cpu", uses_torch=True).start_method == "spawn"
+    assert command.for_training("cpu", uses_torch=False).start_method == "fork"
+
+
+class Asserts:
+    """After a device-side assert, nothing more works in that process."""
+
+    is_spoiled = False
+
+    def __call__(self, steps):
+        with contextlib.suppress(FileNotFoundError):  # so only the first run to come here
+            Path("fault").unlink()
+            Asserts.is_spoiled = True
+        if Asserts.is_spoiled:
+            raise torch.AcceleratorError("device-side assert triggered")
+        return 0.0
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="needs fork")
+def test_a_device_side_assert_fails_one_run_alone(train):
+    Path("fault").touch()
+    runs = train(
+        "experiment=plain updates=1 num_seeds=5 cores=2 loss._target_=test_devices.Asserts"
+    )
+    assert sorted(run.status for run in runs) == ["failed"] + ["finished"] * 4
+
+
 def test_runs_are_spread_over_the_cards(with_cards):
     with_cards(working(3))
-    assert [one.device[-1] for one in plan(SCREENS, 6)] == [*"012012"]
+    assert [one.device[-1] for one in plan(f"{SCREENS} device=cuda", 6)] == [*"012012"]
     assert [len(one.runs) for one in plan("device=cuda", 9)] == [3, 3, 3]
     assert {one.device for one in plan("device=cuda:1", 9)} == {"cuda:1"}
     with pytest.raises(UsageError, match="cuda:0, cuda:1, cuda:2"):
@@ -92,10 +130,15 @@ def test_each_card_is_tried_with_real_work(monkeypatch):
         return torch.zeros(shape)
 
     monkeypatch.setattr(torch, "ones", ones)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (5, 9))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(
+        torch.cuda, "mem_get_info", lambda device: (2**30 if device == "cuda:1" else 50 * 2**20, 0)
+    )
     found = gpus.try_gpus()
-    assert found.free_bytes == {"cuda:1": 5} and found.problems["cuda:0"].endswith("is available")
+    assert found.free_bytes == {"cuda:1": 2**30} and found.problems["cuda:0"].endswith(
+        "is available"
+    )
+    assert "only 50 MB free" in found.problems["cuda:2"]
 
 
 def test_a_trial_that_crashes_is_a_problem_not_a_crash(monkeypatch):

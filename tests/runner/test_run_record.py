@@ -23,7 +23,7 @@ SHOP = """
 import os
 from everyday import Base
 
-class Shop(Base):
+class Stand(Base):
     def __init__(self, csv=None, token="", table=None):
         super().__init__()
         self.pay = float(open(csv).read()) if csv else len(token) + (table or {}).get("1", 0)
@@ -36,7 +36,7 @@ class Shop(Base):
         return observation, self.pay, True, False, info
 """
 BRIEF = "experiment=plain updates=2 episodes_per_update=2 cores=1 plot=false"
-E = f"{BRIEF} env.id=recorded_shop:Shop"
+E = f"{BRIEF} env.id=recorded_shop:Stand"
 
 
 @pytest.fixture(autouse=True)
@@ -142,7 +142,7 @@ def test_a_function_whose_variable_has_moved_on_is_a_changed_task():
     exec(SHOP, namespace)
     runs = []
     for namespace["token"] in ("a", "abc"):
-        env = eval("lambda: Shop(token=token)", namespace)
+        env = eval("lambda: Stand(token=token)", namespace)
         runs += pgrun.train(BRIEF.split(), env=env)
     first, second = pgrun.evaluate(runs, episodes=2)
     assert list(first["changed"]) == ["env.id"] and not second["changed"]
@@ -250,7 +250,7 @@ def test_python_values_need_no_spelling():
             return self.action
 
     (run,) = pgrun.train(
-        {"env.kwargs.table": {"1": 2}, "updates": 1, "plot": False}, env="recorded_shop:Shop"
+        {"env.kwargs.table": {"1": 2}, "updates": 1, "plot": False}, env="recorded_shop:Stand"
     )
     (result,) = pgrun.evaluate(run, against=[Always(0), Always(1)], episodes=2)
     assert [rule["mean_return"] for rule in result["against"].values()] == [2, 2]

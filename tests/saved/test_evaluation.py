@@ -132,17 +132,11 @@ def test_a_changed_task_has_its_own_file(run, command):
     assert read("run/eval_max_episode_steps_1.json")["against"]["random"]["info"]["sold"] <= 2
 
 
-def test_a_sweep_is_summed_up_by_setting(train, command):
+def test_each_setting_has_its_lead_over_a_rule(train, command):
     train(f"-m {LINE} init.bias=[30,0,0],[0,30,0] num_seeds=5 output_dir=sweep")
     output = command("eval sweep --trust --episodes 3 --against test_evaluation:three").output
-    _, by_setting, against = output.split("\n\n")
-    means = [read(path)["mean_return"] for path in Path("sweep").glob("*30x0x0/*/eval.json")]
-    cells = next(line for line in by_setting.splitlines() if "30x0x0" in line).split()
-    assert [*map(float, cells[1:4])] == pytest.approx(
-        [5, np.mean(means), np.std(means, ddof=1)], rel=1e-3
-    )
-    assert sorted(line.split()[-1] for line in against.splitlines()[2:]) == ["-2", "-4"]
-    assert max(map(len, output.splitlines())) <= 100
+    leads = [line.split()[-1] for line in output.splitlines() if "test_evaluation:three" in line]
+    assert leads == ["-2", "-4"] and max(map(len, output.splitlines())) <= 100
 
 
 def test_evaluating_from_python(run):

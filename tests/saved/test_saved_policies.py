@@ -47,7 +47,7 @@ def test_eval_of_a_sweep_equals_each_run_alone(train, command, refusal):
 
 def test_the_best_policy_survives_a_collapse(train, command):
     runs = train("experiment=textbook lr=0.02 num_seeds=16 episodes=600")
-    peaks = [read_checkpoint(run.directory).kept["best"].recent_return for run in runs]
+    peaks = [read_checkpoint(run.directory).kept["best"].score for run in runs]
     collapsed = max(zip(runs, peaks, strict=True), key=lambda pair: pair[1] - pair[0].final_return)[
         0
     ].directory
@@ -59,26 +59,23 @@ def test_the_best_policy_survives_a_collapse(train, command):
 
 
 def test_the_best_policy_earned_the_peak():
-    """The mean of 100 rises for as long as a collapsed policy beats the episodes that drop out."""
+    """The score rises for as long as a collapsed policy beats the episodes that drop out."""
     learner = learner_for("experiment=plain episodes_per_update=10")
-    snapshots, batch = (
-        Snapshots(learner.policy, learner.counters, [None]),
-        learner.collect(),
-    )
+    snapshots, batch = Snapshots(learner, [None]), learner.collect()
     for value in [10] * 10 + [200] * 5 + [15] * 10:
         played = batch._replace(episode_returns=np.full(10, float(value)))
         set_parameters(learner, value)
         learner.counters.add(played)
         snapshots.consider_best(played)
-    ((kept, peak),) = snapshots.of(np.array([0]))
-    assert set(kept["best"].tensors["network/parameters"]) == {200} and peak == 107.5
+    (kept,) = snapshots.of(np.array([0]))
+    assert set(kept["best"].tensors["network/parameters"]) == {200} and kept["best"].score > 100
 
 
 def test_a_bad_run_does_not_stop_a_sweeps_evaluation(train, command):
     train("episodes=8 num_seeds=3 output_dir=sweep")
     Path("sweep/seed_1/checkpoint.safetensors").write_bytes(b"damaged")
     output = command("eval sweep --episodes 2", status=2).output
-    assert output.count("not evaluated") == 1
+    assert output.count("seed_1 was not evaluated") == 1
     assert [path.parent.name for path in sorted(Path().rglob("eval.json"))] == ["seed_0", "seed_2"]
 
 

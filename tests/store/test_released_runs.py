@@ -36,6 +36,8 @@ def test_it_resumes_as_it_did(command, saved):
         now, then = read_table(Path(f"old/{log}.csv")), read_table(saved / f"resumed_{log}.csv")
         if saved.name == "gaussian":  # that release measured GAE's fit against its own values
             then.pop("train/baseline_fit", None)
+        if saved.name == "stateful":  # and this one logged the return above a wrapper
+            then.pop("episode_return", None)
         for column, expected in then.items():
             np.testing.assert_allclose(now[column], expected, rtol=1e-3, atol=1e-4, err_msg=column)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorboard_data_server
-from helpers import ROOT, board_scalars, python, start, summary, wait_until
+from helpers import ROOT, board_scalars, python, score_of, start, summary, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.compat.proto.event_pb2 import Event
@@ -39,7 +39,9 @@ def test_logs_agree_with_each_other(train):
     assert (
         facts["final_return"]
         == run.final_return
-        == pytest.approx(episodes["episode_return"][-100:].mean())
+        == pytest.approx(
+            score_of(episodes["episode_return"], episodes["episode_length"].astype(int).tolist())
+        )
     )
 
     assert board_scalars("run", "episode/return") == list(

@@ -56,7 +56,7 @@ def test_settings_survive_the_config_the_plan_and_the_checkpoint(kwargs):
         directory.finish_laying_out(root)
         for run in runs:
             tensors = {"tally/counts": np.zeros(3, int)}
-            write_checkpoint(Checkpoint(run.path, run.settings, tensors, 0, {}, 0.0, 0.0))
+            write_checkpoint(Checkpoint(run.path, run.settings, tensors, 0, {}, 0.0))
             for found in (read_run(run.path).settings, read_checkpoint(run.path).settings):
                 assert repr(found) == repr(run.settings) and repr(found.env.kwargs) == repr(kwargs)
                 assert not found.differences(run.settings)

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 
 from pgrun.config.schema import EnvSettings
+from pgrun.envs.actions import MASK_KEY
 from pgrun.envs.builtin import acrobot, cartpole, corridor, mountain_car, pendulum, tables  # noqa: F401 (registers)
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
 from pgrun.envs.making import Env, layers
@@ -21,7 +22,7 @@ COMPILED = {
         mountain_car.CONTINUOUS
     ),
 }
-_ADDED_BY_MAKE = {gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing}
+ADDED_BY_MAKE = {gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing}
 
 
 def class_name(layer: Env) -> str:
@@ -32,11 +33,13 @@ def dynamics_for(env: Env, settings: EnvSettings) -> Dynamics | None:
     core = env.unwrapped
     if not settings.compiled or settings.wrappers or not core.spec:
         return None
-    if {*map(type, layers(env))} - _ADDED_BY_MAKE != {type(core)}:
+    if {*map(type, layers(env))} - ADDED_BY_MAKE != {type(core)}:
         return None
     if not (dynamics := _dynamics_of(core, core.spec)):
         return None
-    lacks_mask = settings.action_mask and not dynamics.mask
+    lacks_mask = settings.action_mask and not (
+        dynamics.mask and settings.action_mask in (True, MASK_KEY)
+    )
     return None if lacks_mask or {*settings.log_info} - {*dynamics.logged} else dynamics
 
 

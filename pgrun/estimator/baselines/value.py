@@ -131,7 +131,7 @@ class Value(Baseline):
 
         shape = Architecture([self._inputs.size, *self._critic.hidden, 1], "relu")
         initial = [shape.initial(derived_seed(run.seed, CRITIC_WEIGHTS), 0.0) for run in runs]
-        self._network = context.backend.mlp(shape, np.array(initial))
+        self._network = context.backend.critic(shape, np.array(initial))
         if self._inputs.are_deferred:
             self._network = context.backend.in_chunks(self._network, self._inputs.size)
         self._optimiser = Optimiser(self._critic.optimizer, self._network)
