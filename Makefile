@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?= env=cartpole gamma=0.98
@@ -39,8 +39,8 @@ gpu: .venv-dev/.installed .venv-peers/.installed ## On an NVIDIA card: the GPU t
 # Separate environments: Hydra imports every installed plugin at start-up, so the test tools would
 # slow each run, and the peers have pins of their own.
 define install
-	@test -x $(@D)/bin/pip || $(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit(\
-	"pgrun needs Python 3.11 to 3.14, and $(PYTHON) is %d.%d. Name another: make $(MAKECMDGOALS) PYTHON=python3.12" % sys.version_info[:2])'
+	@test -x $(@D)/bin/pip || $(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit(\
+	"pgrun needs Python 3.14 or later, and $(PYTHON) is %d.%d. Name another: make $(MAKECMDGOALS) PYTHON=python3.14" % sys.version_info[:2])'
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt $(1)
 	touch $@

@@ -1,12 +1,11 @@
 """What a checkpoint needs from each part of a population: named arrays with a leading run axis."""
 
 from collections.abc import Mapping
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
 State = dict[str, np.ndarray]
-Value = TypeVar("Value")
 
 
 class Stateful(Protocol):
@@ -15,11 +14,11 @@ class Stateful(Protocol):
     def load_state(self, state: State) -> None: ...
 
 
-def under(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
+def under[Value](prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
     return {f"{prefix}/{name}": value for name, value in named.items()}
 
 
-def within(prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
+def within[Value](prefix: str, named: Mapping[str, Value]) -> dict[str, Value]:
     """Undo `under`, dropping the names that belong elsewhere."""
     start = f"{prefix}/"
     return {name[len(start) :]: value for name, value in named.items() if name.startswith(start)}

@@ -12,9 +12,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 TERMINAL_WIDTH = 100
 _MAX_NAME_BYTES = 120
@@ -30,7 +28,7 @@ def say(text: str) -> None:
             print(text.encode("ascii", "backslashreplace").decode(), flush=True)
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+def grouped[Item](items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     """In the order in which each key first comes."""
     groups = defaultdict(list)
     for item in items:

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -56,9 +55,8 @@ def test_two_first_runs_train_from_the_wheel_at_once_and_the_next_compiles_nothi
     assert "CartPole-v1" in Path("a/report/report.html").read_text("utf-8")
 
 
-def test_colab_and_macos_13_install_as_they_are():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert {one.name: one for one in map(Requirement, listed)}["numba"].specifier.contains("0.61.2")
-    pin = Requirement((ROOT / "constraints.txt").read_text().partition("#")[0].strip())
-    applies = [pin.marker.evaluate({"sys_platform": name}) for name in ("linux", "darwin")]
-    assert applies == [True, False]
+def test_torch_is_pinned_only_where_that_release_has_a_wheel():
+    pin = Requirement((ROOT / "constraints.txt").read_text().splitlines()[-1])
+    systems = [("linux", "3.14"), ("linux", "3.15"), ("darwin", "3.14")]
+    applies = [pin.marker.evaluate({"sys_platform": s, "python_version": v}) for s, v in systems]
+    assert applies == [True, False, False]

@@ -3,10 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import pairwise
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # Waking a thread costs about as much as this many multiply-adds.
 WORTH_A_THREAD = 2_000_000
@@ -18,7 +14,7 @@ class Threads:
         self._pool = ThreadPoolExecutor(count)
         self._started: Future[None] | None = None
 
-    def share(
+    def share[Result](
         self, job: Callable[[int, int, int], Result], items: int, work: float
     ) -> list[Result]:
         """Call `job(thread, first, stop)` on consecutive ranges that together cover `items`.
@@ -32,7 +28,9 @@ class Threads:
         futures = [self._pool.submit(job, thread, *bounds) for thread, bounds in others]
         return [job(0, *own[1]), *(future.result() for future in futures)]
 
-    def in_order(self, job: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def in_order[Item, Result](
+        self, job: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[Result]:
         """`map`, for large jobs. Whichever thread is free takes the next item."""
         return (self._pool.map if self.count > 1 and len(items) > 1 else map)(job, items)
 

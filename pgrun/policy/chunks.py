@@ -8,7 +8,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from pgrun.kernels.each import Layout
 from pgrun.kernels.threads import Threads
 from pgrun.policy.network import Act, Network, Wrapped
 from pgrun.state import State
-
-Result = TypeVar("Result")
 
 # In multiply-adds: the size of a chunk when learning, and when acting.
 _LEARNING_WORK, _ACTING_WORK = 2**28, 2**25
@@ -90,7 +88,7 @@ class InChunks(Wrapped):
             for first, lengths in zip(firsts, np.split(layout.lengths, firsts[1:]), strict=True)
         ]
 
-    def _each(
+    def _each[Result](
         self, job: Callable[[slice, Layout], Result], chunks: list[tuple[slice, Layout]]
     ) -> Iterator[Result]:
         return self._threads.in_order(lambda chunk: job(*chunk), chunks)

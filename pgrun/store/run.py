@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import yaml
@@ -32,8 +32,6 @@ EXTENDED = "extended_from"  # a report's column
 # The format of a run directory and its checkpoint: see docs/run-directory.md.
 FORMAT = 4
 _HEADER = "# pgrun run, format"
-
-Struct = TypeVar("Struct", bound=msgspec.Struct)
 
 
 class EarlierBudget(msgspec.Struct, frozen=True):
@@ -170,7 +168,7 @@ class Run:
         return summary or Summary(status="pending", seed=self.settings.seed)
 
 
-def _read_json(path: Path, kind: type[Struct]) -> Struct | None:
+def _read_json[Struct: msgspec.Struct](path: Path, kind: type[Struct]) -> Struct | None:
     try:
         return msgspec.json.decode(path.read_bytes().decode("utf-8-sig"), type=kind)
     except FileNotFoundError:

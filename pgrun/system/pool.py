@@ -10,7 +10,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from multiprocessing.connection import Connection, wait
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from pgrun.messages import announce
 from pgrun.plugins.generators import users_variables_preserved
@@ -39,11 +39,10 @@ class Done(NamedTuple):
     crash: str | None = None
 
 
-OwnTask = TypeVar("OwnTask", bound=Task)
 Send = Callable[[Any], None]
 
 
-class Pool(Generic[OwnTask]):
+class Pool[OwnTask: Task]:
     """`work(task, cores, send)` runs in a child, or here if none can start.
 
     `receive(task, message)` runs here, with all that it sends and then with its `Done`. It may add

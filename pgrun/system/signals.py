@@ -9,9 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.sharedctypes import RawValue
-from typing import Any, Self, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any, Self
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGUSR2", "SIGHUP")
 STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -117,7 +115,7 @@ class Watchdog:
             self._previous = signal.signal(signal.SIGALRM, self._interrupt)
             self._thread.start()
 
-    def call(self, work: Callable[[], Result], patience: float) -> Result:
+    def call[Result](self, work: Callable[[], Result], patience: float) -> Result:
         """`work` must be safe to throw away."""
         try:
             self._patience = patience

@@ -1,6 +1,7 @@
 """eval, load, export and variance."""
 
 import json
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -104,7 +105,7 @@ def test_named_code_is_imported_only_with_trust(train, command, refusal):
     Path("stranger.py").write_text("import toys\nopen('ran', 'w').close()\n")
     train("env=gym env.id=stranger:Cue-v0 net._target_=toys.NoisyNet updates=1 output_dir=run")
     Path("ran").unlink()
-    del __import__("sys").modules["stranger"]
+    del sys.modules["stranger"]
     for line in ("eval run", "variance run", "resume run updates=2"):
         assert "'stranger', 'toys.NoisyNet'" in refusal(line)
     assert "run 'toys.NoisyNet'." in refusal("export run --output p.pt2")
@@ -150,6 +151,8 @@ def test_a_loaded_policy_samples_its_distribution_under_a_mask(train):
     ("env_id", "suffix"), [("Pendulum-v1", "pt2"), ("Taxi-v4 env.action_mask=true", "onnx")]
 )
 def test_an_export_acts_the_same_without_pgrun(train, command, env_id, suffix):
+    if suffix == "onnx" and sys.version_info >= (3, 15):
+        pytest.importorskip("onnxruntime")
     train(f"env=gym env.id={env_id} init.output_scale=9 updates=2 output_dir=run")
     for name, flag in (("greedy", "--greedy"), ("sampling", "")):
         command(f"export run --output {name}.{suffix} {flag}")
