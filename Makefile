@@ -49,7 +49,11 @@ endef
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(call install,--editable .)
 
+# Box2D has no wheel for this Python. It is built with SWIG, which must be on the PATH.
+$(VENV)/.box2d: export PATH := $(abspath $(BIN)):$(PATH)
 $(VENV)/.box2d: $(VENV)/.installed
+	$(BIN)/pip install --quiet swig setuptools
+	$(BIN)/pip install --quiet --no-build-isolation box2d-py
 	$(call install,--editable '.[box2d]')
 
 $(VENV)/.mujoco: $(VENV)/.box2d

@@ -2,6 +2,7 @@
 
 Each sweep runs on several separate sets of seeds. A lead is reversed if the loser's final policies
 have the higher interquartile mean on new episodes. The exit status is 1 if over 2.5% are.
+Words on the command line choose among the sweeps.
 """
 
 import itertools
@@ -18,8 +19,8 @@ from pgrun.reports.statistics import CLEAR_LEAD, STATISTICS, chance_of_leading
 
 SEEDS, REPEATS, IQM = 10, 3, STATISTICS["iqm"]
 SWEEPS = {
-    "Few long episodes": "env=pendulum env.max_episode_steps=2000 episodes_per_update=1 episodes=100 "
-    "lr=3e-4,1e-3,3e-3,1e-2",
+    "Few long episodes": "env=pendulum env.max_episode_steps=1000 episodes_per_update=1 episodes=150 "
+    "lr=1e-4,1e-3,3e-3,3e-2",
     "Many one-step episodes": "env=gym env.id=Offer-v0 episodes=16000 lr=1e-5,3e-5,1e-4,1e-3",
     "Lengths that grow": "experiment=natural env=cartpole steps=20000 "
     "natural.max_kl=0.003,0.01,0.03,0.1,0.2",
@@ -75,6 +76,8 @@ def main() -> int:
     )
     everything = []
     for name, line in SWEEPS.items():
+        if not any(word in name for word in sys.argv[1:] or [""]):
+            continue
         ours, of_100, is_far_below = [], [], []
         for repeat in range(REPEATS):
             with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,7 @@ class Timing:
     seconds: float  # the whole process
     training_seconds: float
     steps: int
-    score: float | None = None  # the first run's mean of its last 100 returns
+    score: float | None = None  # the first run's
 
     @property
     def steps_per_second(self) -> float:

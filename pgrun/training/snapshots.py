@@ -13,7 +13,7 @@ from pgrun.store.checkpoint import Checkpoint, KeptPolicy, rows_of
 from pgrun.training.learner import Learner
 
 _PERIODS = 10
-# As in KeptPolicy. `episodes` is negative while a run has found no new best since it was loaded.
+# The score is the peak's. `episodes` is negative while a run has found no new best since it was loaded.
 _BEST = np.dtype([("episodes", "i8"), ("score", "f8"), ("scored_episodes", "i8")])
 
 
@@ -26,7 +26,10 @@ class _Arrays(NamedTuple):
 def _keep_if_best(
     returns: PerEpisode, counters: PerRun, ledger: PerRun, best: PerRun, now: _Arrays, kept: _Arrays
 ) -> None:
-    """The best has the highest score less two standard errors, so that a lucky few cannot win."""
+    """The best is the latest policy to match the peak score, give or take that peak's luck.
+
+    The peak is the highest score less two standard errors, so that a lucky few episodes cannot hold it.
+    """
     last, count = counters.last, max(counters.last - counters.first, len(returns))
     own = sum_between(ledger, last - len(returns), last) / len(returns)
     score = counters.score if count > len(returns) else own
@@ -36,10 +39,13 @@ def _keep_if_best(
     squares, sampled = 0.0, min(count, RECENT_EPISODES)
     for row in range(last - sampled, last):
         squares += (sum_between(ledger, row, row + 1) - score) ** 2
-    margin = 2 * math.sqrt(squares / sampled) * (best.scored_episodes**-0.5 - count**-0.5)
-    if score + margin + 1e-9 * abs(score) < best.score:
+    noise = 2 * math.sqrt(squares / sampled)
+    mark = best.score - noise / math.sqrt(best.scored_episodes)
+    if score - noise / math.sqrt(count) > mark + 1e-9 * abs(score):
+        best.score, best.scored_episodes = score, count
+    elif count < best.scored_episodes or score + 1e-9 * abs(score) < mark:
         return
-    best.episodes, best.score, best.scored_episodes = counters.episodes - len(returns), score, count
+    best.episodes = counters.episodes - len(returns)
     for index in range(len(now.parameters)):
         kept.parameters[index] = now.parameters[index]
     for index in range(len(now.moments)):
