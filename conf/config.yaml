@@ -71,6 +71,9 @@ normalize_advantages: false
 normalize_observations: false
 clip_grad_norm: null
 lr_decay: false
+split_long_batches: false
+action_scale_lr: null
+table_decay: 0.0
 loss:
   _target_: null
 weights:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-TERMINAL_WIDTH = 100
+TERMINAL_WIDTH, _MARGIN = 100, 13
 _MAX_NAME_BYTES = 120
 _IS_WINDOWS = os.name == "nt"
 
@@ -97,8 +97,14 @@ def fitted_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     )
 
 
-def wrapped(text: str) -> str:
-    return textwrap.fill(text, TERMINAL_WIDTH, break_long_words=False, break_on_hyphens=False)
+def wrapped(text: str, width: int = TERMINAL_WIDTH) -> str:
+    return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
+
+
+def titled(title: str, text: str) -> str:
+    """With the title in a margin. Text of one line is wrapped."""
+    lines = text if "\n" in text else wrapped(text, TERMINAL_WIDTH - _MARGIN)
+    return title.ljust(_MARGIN) + textwrap.indent(lines, " " * _MARGIN)[_MARGIN:]
 
 
 def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:

@@ -1,5 +1,5 @@
 # @package _global_
-# PPO's clipped update, for any environment. No setting depends on the scale of rewards or observations.
+# PPO's clipped update, for any environment. Like the general recipe, it does not depend on units.
 defaults:
   - natural
   - _self_

@@ -1,7 +1,7 @@
 # @package _global_
-# TRPO's update, for any environment. No setting depends on the scale of rewards or observations.
+# TRPO's update, for any environment. Like the general recipe, it does not depend on units.
 defaults:
-  - tuned/gym
+  - general
   - _self_
 
 update: natural
@@ -19,4 +19,3 @@ batch:
   steps_per_update: 2000
 budget:
   steps: 1000000
-  updates: null

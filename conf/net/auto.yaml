@@ -1,4 +1,5 @@
-# conv for images, and otherwise medium. Setting hidden also gives a dense network.
+# conv for images, table for a Discrete observation, and otherwise medium.
+# Setting hidden also gives a dense network.
 name: auto
 hidden: null
 activation: null

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _FAILED, _REFUSED = 1, 2
 _FUNCTIONS = {
+    "check": f"{__name__}:_check",
     "resume": f"{__name__}:_resume",
     "eval": f"{__name__}:_evaluate",
     "report": "pgrun.reports.report:report_command",
@@ -48,10 +49,12 @@ def main(arguments: Sequence[str]) -> int:
                 function = pkgutil.resolve_name(_FUNCTIONS[arguments[0]])
                 if function.__module__ != __name__:
                     imports_are_done()
-                results = function(**vars(options)) or []
+                results = function(**vars(options))
             else:
                 results = train_or_show(train_parser().parse_intermixed_args(arguments))
-        return 0 if all(result.status == "finished" for result in results) else _FAILED
+        if isinstance(results, list):
+            results = all(result.status == "finished" for result in results)
+        return _FAILED if results is False else 0
     except UsageError as error:
         to_stderr(f"pgrun: {error}")
         return _REFUSED
@@ -86,6 +89,13 @@ def train_or_show(options: argparse.Namespace, more: Sequence[Any] = ()) -> "lis
         return train(command)
     show_settings(command, options.cfg, options.resolve)
     return []
+
+
+def _check(same_as: str | None, **typed: Any) -> bool:
+    from pgrun.runner.check import check
+
+    options = argparse.Namespace(**vars(train_parser().parse_args([])) | typed)
+    return check(_command_of(options), same_as)
 
 
 def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunResult]":

@@ -14,7 +14,7 @@ Examples
   pgrun env=cartpole gamma=0.98                   train one run
   pgrun experiment=textbook num_seeds=64          the same experiment on seeds 0..63
   pgrun -m gamma=0.9,0.98 baseline=none,value     a sweep, ending in a ranked table
-  pgrun env=gym env.id=my_envs:Maze +env.kwargs.size=5
+  pgrun env.id=my_envs:Maze +env.kwargs.size=5
   tensorboard --logdir outputs                    look at the curves
 
 Commands (each has its own --help)
@@ -29,7 +29,8 @@ Choices (an experiment is a recipe: a named set of settings)
 
 Other settings (docs/settings.md explains them all)
   learning    gamma, lr, episodes_per_update or steps_per_update, shared_start, group_size, critic.*
-  extras      entropy_bonus, normalize_advantages, normalize_observations, clip_grad_norm, lr_decay
+  extras      entropy_bonus, normalize_advantages, normalize_observations, clip_grad_norm, lr_decay,
+              split_long_batches, action_scale_lr, table_decay
   start       init.from=DIR begins with a saved policy
   budget      episodes, steps or updates; stop_at; eval_every
   running     seed, num_seeds, cores, plot, output_dir
@@ -44,6 +45,7 @@ Options
 """
 
 COMMANDS = {
+    "check": "try an environment, and say whether it is sound",
     "resume": "continue a run or a whole sweep, in place",
     "eval": "evaluate a saved policy on new episodes",
     "report": "compare runs: a ranked table, an HTML page and figures",
@@ -72,7 +74,8 @@ class _TrainParser(_Parser):
             )
             default = ["the environment's tuned recipe (default)"] * (group == "experiment")
             choices.append(f"  {group:<12}{', '.join(default + names)}")
-        commands = [f"  pgrun {f'{name} DIR':<15}{purpose}" for name, purpose in COMMANDS.items()]
+        usages = {name: f"{name} {'env.id=ID' if name == 'check' else 'DIR'}" for name in COMMANDS}
+        commands = [f"  pgrun {usages[name]:<18}{purpose}" for name, purpose in COMMANDS.items()]
         return _HELP.format(commands="\n".join(commands), choices="\n".join(choices))
 
 
@@ -156,6 +159,11 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     add: Any = parser.add_argument
     if command == "report":
         _add_report_options(parser)
+        return parser
+    if command == "check":
+        add("settings", nargs="*", help="as for training, such as env.id=my_envs:Shop")
+        add("--same-as", metavar="ID", help="instead, test that it behaves like this environment")
+        add("--config-dir", "-cd", metavar="DIR", help="as for training")
         return parser
 
     add("directory", metavar="DIR")

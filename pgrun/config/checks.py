@@ -16,10 +16,13 @@ def parameter_count(settings: Settings, env: EnvFacts) -> int:
     """Of the built-in networks: the policy's and the critic's. For gru and conv it is an estimate."""
     net, size = settings.net, env.observation_size
     size = min(16 * size, _MOST_FROM_CONVOLUTIONS) if net.name == "conv" else size
+    size = env.states or size
     networks = [] if net.target else [[size, *net.hidden, env.actions.outputs]]
     if net.name == "gru":  # each of its three gates reads the layer below, and the memory
         networks += [[*[size, *net.hidden][-2:], *net.hidden[-1:]]] * 3
-    networks += [[size, *settings.critic.hidden, 1]] if settings.has_critic else []
+    networks += (
+        [[size, *([] if env.states else settings.critic.hidden), 1]] if settings.has_critic else []
+    )
     return sum((inputs + 1) * outputs for sizes in networks for inputs, outputs in pairwise(sizes))
 
 
@@ -56,10 +59,14 @@ def check(settings: Settings, env: EnvFacts) -> None:
         )
     if settings.net.name in ("gru", "conv") and not settings.net.hidden:
         raise UsageError(f"net={settings.net.name} needs at least one size in net.hidden.")
-    if settings.net.name == "conv" and len(env.observation_shape) < 2:
+    if settings.net.name == "conv" and not env.image and len(env.observation_shape) < 2:
         raise UsageError(
             "net=conv needs images: a Box with two or more axes. These observations are flat, so "
             "use net=medium, or add a wrapper that picks out the image."
+        )
+    if not (env.actions.mapping["high"] > env.actions.mapping["low"]).any():
+        raise UsageError(
+            f"There is only one action in {env.action_space}, so there is nothing to learn."
         )
     if settings.env.action_mask and not env.actions.logits:
         raise UsageError("env.action_mask=true needs discrete actions.")

@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,13 +23,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pgrun.config.command import Axis, Command, Override, parse_override
 from pgrun.config.hydra_internals import create_config_search_path, singletons
 from pgrun.config.hydra_settings import refuse_in_other_mode, refuse_swept
-from pgrun.config.loader import Composition, Loader
+from pgrun.config.loader import BUILT_IN, Composition, Loader
 from pgrun.config.schema import FROM_ENV, MAX_RUNS, PLUGINS, missing_key, with_budget_and_batch
 from pgrun.config.trees import Tree, Values, escaped
 from pgrun.messages import UsageError, advice, environment, missing_extra, option, suggest
 from pgrun.text import spelled, typed_path
-
-BUILT_IN = Path(str(resources.files("pgrun.conf")))
 
 
 @contextlib.contextmanager

@@ -9,6 +9,8 @@ Hydra composes the files once for each choice of groups. Plain values are applie
 import copy
 import dataclasses
 from collections.abc import Collection, Sequence
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from hydra.core.config_search_path import ConfigSearchPath
@@ -21,6 +23,7 @@ from pgrun.config.hydra_settings import given_settings, refuse_unsupported
 from pgrun.config.trees import Tree
 from pgrun.messages import UsageError, notify, option
 
+BUILT_IN = Path(str(resources.files("pgrun.conf")))
 _ANY_ENV = "gym"
 
 
@@ -141,12 +144,12 @@ class Loader(EditingLoader):
         del file.content[group]
 
     def _env_name(self, env_id: str | None) -> str:
-        """Of the files in env/ with that id, the one that says least besides."""
+        """Of the files in env/ with that id, the user's, and then the one that says least besides."""
         sizes = {}
         for name in self.get_group_options("env"):
             content = self.read(f"env/{name}")
             if env_id and "id" in content and unresolved(content, "id") == env_id:
-                sizes[name] = len(content)
+                sizes[name] = (BUILT_IN / "env" / f"{name}.yaml").exists(), len(content)
         return min(sizes, key=sizes.__getitem__, default=_ANY_ENV)
 
 

@@ -82,6 +82,7 @@ class EnvSettings(_Section, frozen=True, kw_only=True):
     compiled: bool
     action_mask: bool | str
     stateless: bool | None = None
+    as_index: bool = False  # a Discrete observation is its number, not one-hot. net=table sets it
     log_info: Annotated[list[InfoKey], Meta(max_length=100)] = []
 
     def imports(self) -> list[str]:
@@ -165,6 +166,9 @@ class Settings(_Section, frozen=True, kw_only=True):
     normalize_observations: bool
     clip_grad_norm: Rate | None
     lr_decay: bool
+    split_long_batches: bool = False
+    action_scale_lr: Rate | None = None
+    table_decay: Annotated[float, Meta(ge=0, lt=1)] = 0.0
     loss: Plugin
     weights: Plugin = field(default_factory=Plugin)
     episodes: Amount | None
@@ -186,6 +190,15 @@ class Settings(_Section, frozen=True, kw_only=True):
         return self.baseline.name == "value" and not self.baseline.target
 
     @property
+    def learns_action_scale(self) -> bool:
+        return bool(self.action_scale_lr) and not self.net.target
+
+    @property
+    def part_steps(self) -> int:
+        """The least size of each part of a long batch. 0 if batches are never split."""
+        return 2 * (self.steps_per_update or 0) * self.split_long_batches
+
+    @property
     def budget(self) -> Budget:
         return {unit: amount for unit in BUDGETS if (amount := getattr(self, unit))}
 
@@ -193,7 +206,13 @@ class Settings(_Section, frozen=True, kw_only=True):
     def unused(self) -> dict[str, str]:
         """The settings and sections that have no effect on this run, each with the reason."""
         net, baseline = self.net, self.baseline.target or self.baseline.name
-        built_in = ["net.hidden", "net.activation", "init.output_scale", "init.bias"]
+        built_in = [
+            "net.hidden",
+            "net.activation",
+            "init.output_scale",
+            "init.bias",
+            "action_scale_lr",
+        ]
         cases: list[tuple[Any, list[str], str]] = [
             (self.update != "natural", ["natural"], f"update={self.update}"),
             (self.update != "clipped", ["clipped"], f"update={self.update}"),
@@ -204,6 +223,13 @@ class Settings(_Section, frozen=True, kw_only=True):
             (not net.hidden, ["net.activation"], "no hidden layer"),
             (net.target, built_in, "a network of your own"),
             (self.weights.target, ["returns", "normalize_advantages"], "weights of your own"),
+            (
+                net.name == "table",
+                ["normalize_observations", "critic.hidden", "critic.time_input"],
+                "net=table",
+            ),
+            (net.name != "table", ["table_decay"], f"net={net.target or net.name}"),
+            (not self.steps_per_update, ["split_long_batches"], "episodes_per_update"),
             (not self.init.origin, ["init.reset_std"], "init.from=null"),
             (not self.eval_every, ["eval_episodes"], "eval_every=null"),
         ]
@@ -237,7 +263,7 @@ class Settings(_Section, frozen=True, kw_only=True):
         for name in PLUGINS:
             built_in = values.pop(f"{name}.name", None)
             values[name] = values.pop(f"{name}._target_") or built_in
-        del values["seed"]
+        del values["seed"], values["env.as_index"]
         idle = [key for key in values if key in unused or key.partition(".")[0] in unused]
         return values | dict.fromkeys(idle, UNUSED)
 
@@ -293,6 +319,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise UsageError(_explain(str(error), tree)) from None
 
 
+# A small budget gets smaller batches, so that it still makes this many updates.
+_UPDATES, _LEAST_BATCH = 400, 64
+
+
 def with_budget_and_batch(tree: Tree, typed: Collection[str]) -> Tree:
     """Typed values replace a file's, and a file's replace the recipe's, whatever their unit.
 
@@ -311,9 +341,22 @@ def with_budget_and_batch(tree: Tree, typed: Collection[str]) -> Tree:
             )
         given = {unit: tree[unit] for unit in units if tree.get(unit) is not None}
         recipes = {unit: amount for unit, amount in recipes.items() if unit not in typed}
+        if section == "batch" and all(map(recipes.get, units)):
+            recipes = _fitting_batch(recipes, tree)
         chosen = {unit: given[unit] for unit in given if unit in typed} or given or recipes
         tree |= dict.fromkeys(units) | chosen
     return tree
+
+
+def _fitting_batch(sizes: Tree, tree: Tree) -> Tree:
+    """Of a recipe that gives both sizes: the one that suits the estimator and the budget."""
+    baseline, steps, size = tree.get("baseline"), tree["steps"], sizes["steps_per_update"]
+    compares = isinstance(baseline, dict) and baseline.get("name") in ("mean", "leave_one_out")
+    if compares or tree.get("returns") == "total" or tree.get("shared_start") or tree["episodes"]:
+        return {"episodes_per_update": sizes["episodes_per_update"]}
+    if isinstance(steps, int | float) and isinstance(size, int) and 0 < steps < _UPDATES * size:
+        size = max(int(steps) // _UPDATES, min(size, _LEAST_BATCH))
+    return {"steps_per_update": size}
 
 
 def _gather_kwargs(node: Any, section: str = "") -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pgrun.envs.observations import Space, as_array
+from pgrun.envs.observations import Space, as_array, leaves_of
 from pgrun.messages import UsageError
 
 # The environment gets clip(centre + scale * draw, low, high), rounded if `whole`. Discrete parts too.
@@ -50,6 +50,20 @@ class Actions:
         """Where each discrete part starts among the logits."""
         return self.options.cumsum() - self.options
 
+    def scale_limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the most for a learned scale, as a share of each dimension's half-range."""
+        own = self.mapping[len(self.options) :]
+        is_bounded = own["high"] - own["low"] < _ABSURD_RANGE
+        return np.where(is_bounded, 1 / own["scale"].clip(1), 0), np.where(is_bounded, 1, np.inf)
+
+    def measure_from_zero(self) -> np.ndarray:
+        """Move each centre to the allowed value nearest to 0. Gives the draws of the ranges' middles."""
+        own = self.mapping[len(self.options) :]
+        is_bounded, middles = np.isfinite(self.scale_limits()[1]), own["centre"].copy()
+        own["centre"] = np.clip(0, own["low"], own["high"])
+        own["scale"] = np.where(is_bounded & (own["scale"] > 0), own["scale"], 1)
+        return np.where(is_bounded, (middles - own["centre"]) / own["scale"], 0)
+
     def check_mask(self, mask: np.ndarray) -> None:
         """Of one step, or of many."""
         if mask.shape[-1] != self.logits:
@@ -60,10 +74,10 @@ class Actions:
             raise UsageError("The action mask allows no action, in an episode that has not ended.")
 
 
-Path = tuple[Any, ...]  # the keys and indices that lead to a part of a space
-
 # Environments often write "no bound" as the largest float32.
 _UNBOUNDED = 1e30
+# Where the scale is learned, bounds this far apart are taken for none too.
+_ABSURD_RANGE = 1e9
 
 
 class ActionAdapter:
@@ -108,14 +122,6 @@ class ActionAdapter:
             _paired(self._space, action), key=lambda pair: isinstance(pair[0], spaces.Box)
         )
         return np.concatenate([np.ravel(value) for _, value in pairs], dtype=np.float64)
-
-
-def leaves_of(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
-    if isinstance(space, spaces.Tuple | spaces.Dict):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from leaves_of(part, (*path, key))
-    else:
-        yield path, space
 
 
 def _supported(leaf: Space) -> Space:

@@ -15,7 +15,7 @@ from pgrun.envs.actions import ActionAdapter, Actions
 from pgrun.envs.builtin import COMPILED, class_name, dynamics_for
 from pgrun.envs.dynamics import Dynamics, DynamicsEnv
 from pgrun.envs.making import Env, layers, made_at_random, make_env, unregistered_factory
-from pgrun.envs.observations import observation_shape
+from pgrun.envs.observations import Image, largest_image, observation_shape
 from pgrun.envs.saved_spaces import Spaces
 from pgrun.plugins.digests import CODE, Digests, code_digests, data_digests, fingerprint
 from pgrun.plugins.generators import globals_preserved
@@ -43,6 +43,7 @@ class EnvFacts:
     max_episode_steps: int | None
     solved_at: float | None
     has_mask: bool
+    states: int = 0  # of a Discrete observation that is given as its number
     info_keys: tuple[str, ...] = ()  # to read at each episode's end
     dynamics: Dynamics | None = None  # None where Gymnasium's own object must be stepped
     # Wrappers and all, and known to depend only on its seed and actions.
@@ -75,9 +76,8 @@ class EnvFacts:
         return own if own.kind in "biu" and own.itemsize < 4 else np.dtype(np.float32)
 
     @property
-    def is_image(self) -> bool:
-        """Or a stack of images. Other spaces than Box are flat."""
-        return len(self.observation_shape) in (3, 4)
+    def image(self) -> Image | None:
+        return largest_image(self.observation_space)
 
     @property
     def values_per_step(self) -> int:
@@ -113,11 +113,12 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
         return EnvFacts(
             env.observation_space,
             env.action_space,
-            observation_shape(env.observation_space),
+            (1,) if settings.as_index else observation_shape(env.observation_space),
             ActionAdapter(env.action_space).actions,
             max_episode_steps=settings.max_episode_steps or limit,
             solved_at=threshold if settings.solved_at is None else settings.solved_at,
             has_mask=bool(settings.action_mask),
+            states=gym.spaces.flatdim(env.observation_space) if settings.as_index else 0,
             info_keys=tuple(
                 dict.fromkeys([*settings.log_info, *unasked, *[SUCCESS] * (not is_known)])
             ),
@@ -166,11 +167,12 @@ def facts_from_spaces(spaces: Spaces, settings: EnvSettings) -> EnvFacts:
     return EnvFacts(
         spaces.observation,
         spaces.action,
-        observation_shape(spaces.observation),
+        (1,) if settings.as_index else observation_shape(spaces.observation),
         ActionAdapter(spaces.action).actions,
         settings.max_episode_steps,
         settings.solved_at,
         bool(settings.action_mask),
+        gym.spaces.flatdim(spaces.observation) if settings.as_index else 0,
     )
 
 

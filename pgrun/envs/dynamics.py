@@ -198,7 +198,7 @@ class Adapted(NamedTuple):
     parameters: np.ndarray
 
 
-def adapt(dynamics: Dynamics, observation_space: spaces.Space[Any]) -> Adapted:
+def adapt(dynamics: Dynamics, observation_space: spaces.Space[Any], states: int) -> Adapted:
     record = as_record(dynamics.parameters or {"unused": 0})
     functions = {
         name: _passing(function, record.dtype) if dynamics.parameters else _dropping(function)
@@ -206,7 +206,7 @@ def adapt(dynamics: Dynamics, observation_space: spaces.Space[Any]) -> Adapted:
         if (function := getattr(dynamics, name))
     }
     if isinstance(observation_space, spaces.Discrete):
-        functions["observe"] = _one_hot(functions["observe"], int(observation_space.start))
+        functions["observe"] = _discrete(functions["observe"], int(observation_space.start), states)
     return Adapted({"mask": _allow_all} | functions, record.view(np.uint8))
 
 
@@ -226,14 +226,16 @@ def _dropping(function: Function) -> Function:
     return call
 
 
-def _one_hot(observe: Function, start: int) -> Function:
+def _discrete(observe: Function, start: int, states: int) -> Function:
+    """One-hot, or if `states` says how many there are, numbered from 0."""
+
     @inlined
     def call(parameters: np.ndarray, state: np.ndarray, observation: np.ndarray) -> None:
         observe(parameters, state, observation[:1])
         index, observation[0] = observation[0] - start, 0
-        if not (0 <= index < len(observation) and index == int(index)):
+        if not (0 <= index < (states or len(observation)) and index == int(index)):
             raise ValueError("observe wrote a number that is not in the Discrete observation space")
-        observation[int(index)] = 1
+        observation[0 if states else int(index)] = index if states else 1
 
     return call
 

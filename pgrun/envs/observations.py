@@ -1,8 +1,9 @@
 """From an environment's observations and rewards to numbers, refusing those that do not fit."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -11,6 +12,37 @@ from pgrun.messages import UsageError
 
 Space = spaces.Space[Any]
 Flattener = Callable[[Any], np.ndarray]
+Path = tuple[Any, ...]  # the keys and indices that lead to a part of a space
+
+
+def leaves_of(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from leaves_of(part, (*path, key))
+    else:
+        yield path, space
+
+
+class Image(NamedTuple):
+    """Or a stack of images, within a flat observation."""
+
+    shape: tuple[int, ...]
+    start: int = 0
+    has_bytes: bool = False
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+def largest_image(space: Space) -> Image | None:
+    """A Box of three or four axes. It may be a part of a Dict or Tuple."""
+    images, start = [], 0
+    for _, leaf in leaves_of(space):
+        if isinstance(leaf, spaces.Box) and len(leaf.shape) in (3, 4):
+            images.append(Image(leaf.shape, start, leaf.dtype == np.uint8))
+        start += spaces.flatdim(leaf)
+    return max(images, key=lambda image: math.prod(image.shape), default=None)
 
 
 def observation_shape(space: Space) -> tuple[int, ...]:
@@ -52,10 +84,9 @@ def as_number(reward: Any) -> float:
         ) from None
 
 
-def observation_flattener(space: Space) -> Flattener:
+def observation_flattener(space: Space, as_index: bool = False) -> Flattener:
     """As `gymnasium.spaces.flatten`, which would let a wrong shape or a wrong state through."""
-    flatten = _flattener(space)
-
+    flatten = functools.partial(_index, space) if as_index else _flattener(space)
     vector = space.shape if isinstance(space, spaces.Box) and len(space.shape) == 1 else None
 
     def checked(observation: Any) -> np.ndarray:
@@ -96,6 +127,11 @@ def _numbers(shape: tuple[int, ...], observation: Any) -> np.ndarray:
     if array.shape != shape and array.squeeze().shape != tuple(size for size in shape if size != 1):
         raise ValueError
     return array.ravel()
+
+
+def _index(space: Any, observation: Any) -> np.ndarray:
+    states = range(space.start, space.start + space.n)
+    return np.array([states.index(as_array(observation).item())], np.float32)
 
 
 def _one_hot(ranges: list[tuple[int, int]], size: int, observation: Any) -> np.ndarray:

@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from pgrun.config.schema import MAX_PARAMETERS
-from pgrun.envs.actions import ActionAdapter, Actions, Space, leaves_of
+from pgrun.envs.actions import ActionAdapter, Actions
+from pgrun.envs.observations import Space, leaves_of
 from pgrun.messages import UsageError
 
 _SCALE = ("centre", "scale")

@@ -40,7 +40,7 @@ class Estimator(Composite):
 
     def weights(self, batch: Batch, returns: np.ndarray, baseline: np.ndarray) -> np.ndarray:
         kind, normalize = self._settings.returns, self._settings.normalize_advantages
-        return step_weights(kind, batch.layout, returns - baseline, self._gamma, normalize)
+        return step_weights(kind, batch.layout, returns, baseline, self._gamma, normalize)
 
     def _returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """G, and G at λ = 1."""

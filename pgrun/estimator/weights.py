@@ -9,7 +9,12 @@ from pgrun.policy.normaliser import mean_and_variance
 
 
 def step_weights(
-    kind: str, layout: Layout, advantages: np.ndarray, gamma: np.ndarray, normalize: bool
+    kind: str,
+    layout: Layout,
+    returns: np.ndarray,
+    baseline: np.ndarray,
+    gamma: np.ndarray,
+    normalize: bool,
 ) -> np.ndarray:
     """From the advantages A[t] = G[t] − b[t]:
 
@@ -17,10 +22,11 @@ def step_weights(
     to_go             w[t] = A[t]
     discounted_to_go  w[t] = γ^t A[t]
     """
+    advantages = returns - baseline
     if kind == "total":
         advantages = advantages[layout.first_steps].repeat(layout.lengths)
     if normalize:
-        advantages = normalised(layout, advantages)
+        advantages = normalised(layout, advantages, returns)
     return discounted(layout, advantages, gamma) if kind == "discounted_to_go" else advantages
 
 
@@ -34,9 +40,12 @@ def discounted(advantages: PerStep, gamma: PerRun[float], out: PerStep) -> None:
 
 
 @each_run
-def normalised(advantages: PerStep, out: PerStep) -> None:
-    """(A − mean) / deviation, over the batch's steps. Equal advantages give 0."""
+def normalised(advantages: PerStep, returns: PerStep, out: PerStep) -> None:
+    """(A − mean) / deviation, over the batch's steps.
+
+    Equal returns give 0. All that varies then is the baseline's error, which must not be magnified.
+    """
     mean, variance = mean_and_variance(advantages)
-    deviation = max(math.sqrt(variance), 1e-30)
+    deviation = max(math.sqrt(variance), 1e-30) if mean_and_variance(returns)[1] else math.inf
     for step in range(len(advantages)):
         out[step] = (advantages[step] - mean) / deviation

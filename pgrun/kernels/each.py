@@ -85,6 +85,12 @@ class Layout(NamedTuple):
         """[episodes]: where each starts."""
         return self.lengths.cumsum() - self.lengths
 
+    @property
+    def places(self) -> np.ndarray:
+        """[steps]: the number of each among its run's, from 0."""
+        steps = self.steps
+        return np.arange(steps.sum()) - (steps.cumsum() - steps).repeat(steps)
+
     def rows_from(self, starts: np.ndarray) -> np.ndarray:
         """[steps]: where each lies in another batch, in which these episodes begin at `starts`."""
         offsets = (starts - self.first_steps).repeat(self.lengths)

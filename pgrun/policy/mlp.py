@@ -10,7 +10,7 @@ from pgrun.kernels.matmul import RELU, TANH
 from pgrun.kernels.simd import LANES, aligned_zeros
 from pgrun.kernels.threads import WORTH_A_THREAD, Threads
 from pgrun.policy.mlp_kernels import LAYER, Mlp, forward, jvp, vjp
-from pgrun.policy.network import Architecture, Network
+from pgrun.policy.network import TABLE, Architecture, Network
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +48,8 @@ class CompiledMlp(Network):
         self._architecture, self.threads = architecture, threads
         self._layers, columns = _lay_out(architecture.sizes, constants)
         super().__init__(initial, columns, architecture.sizes[-1], constants)
-        self.step_cost = self.parameters.shape[1] + _STEP_OVERHEAD
+        self._is_table = architecture.activation == TABLE
+        self.step_cost = _STEP_OVERHEAD + (0 if self._is_table else self.parameters.shape[1])
         self._part_steps = max(WORTH_A_THREAD // self.step_cost, _FEWEST_STEPS_IN_A_PART)
         self._runs = np.arange(len(initial))
         self._for_threads: dict[int, Mlp] = {}
@@ -56,9 +57,9 @@ class CompiledMlp(Network):
     def for_thread(self, thread: int = 0) -> Mlp:
         if thread not in self._for_threads:
             size, row_length = self.parameters.shape[1], int(self._layers["width"].sum())
-            block = 32 if size < 8192 else 128
+            block = 0 if self._is_table else 32 if size < 8192 else 128
             self._for_threads[thread] = Mlp(
-                self._layers, {"relu": RELU, "tanh": TANH}[self._architecture.activation],
+                self._layers, self._is_table, RELU if self._architecture.activation == "relu" else TANH,
                 aligned_zeros(block * row_length), aligned_zeros(block * row_length),
                 row_length, block, aligned_zeros(size), np.array([0] * LANES + [1], np.float32),
             )  # fmt: skip

@@ -11,6 +11,7 @@ import numpy as np
 from pgrun.kernels.link import inlined
 from pgrun.kernels.matmul import IDENTITY, SLOPE, Product, dot_rows, multiply
 from pgrun.kernels.simd import LANES, Matrix
+from pgrun.policy.network import TABLE_GAIN
 from pgrun.policy.normaliser import standardise
 
 # How many inputs a layer has, and that number padded; where they lie in a row of `Mlp.values`; and
@@ -22,6 +23,7 @@ class Mlp(NamedTuple):
     """The network's shape, and one thread's room to work in."""
 
     layers: np.ndarray  # of LAYER, with one more whose inputs are the network's outputs
+    is_table: bool
     activation: int
     values: np.ndarray  # flat: a row for each step of a block, with all layers side by side
     changes: np.ndarray  # laid out likewise, for `jvp`
@@ -69,8 +71,31 @@ def _last_layer(mlp: Mlp, parameters: np.ndarray, outputs: np.ndarray, adds: boo
             outputs[row, unit] = value
 
 
+def _look_up(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> None:
+    """A table: outputs = b + gain × the state's column of W."""
+    layer = mlp.layers[0]
+    for row in range(len(inputs)):
+        for unit in range(outputs.shape[1]):
+            outputs[row, unit] = parameters[layer.biases + unit]
+            if unit < mlp.layers[1].inputs:
+                outputs[row, unit] += (
+                    TABLE_GAIN * parameters[unit * layer.width + int(inputs[row, 0])]
+                )
+
+
+def _add_to_table(mlp: Mlp, inputs: np.ndarray, slopes: np.ndarray, gradient: np.ndarray) -> None:
+    layer = mlp.layers[0]
+    for row in range(len(inputs)):
+        for unit in range(slopes.shape[1]):
+            gradient[layer.biases + unit] += slopes[row, unit]
+            if unit < mlp.layers[1].inputs:
+                gradient[unit * layer.width + int(inputs[row, 0])] += TABLE_GAIN * slopes[row, unit]
+
+
 @inlined
 def forward(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, outputs: np.ndarray) -> None:
+    if mlp.is_table:
+        return _look_up(mlp, parameters, inputs, outputs)
     for start in range(0, len(inputs), mlp.block):
         _hidden_layers(mlp, parameters, inputs[start : start + mlp.block])
         _last_layer(mlp, parameters, outputs[start : start + mlp.block], False)
@@ -80,6 +105,8 @@ def jvp(
     mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, direction: np.ndarray, outputs: np.ndarray
 ) -> None:
     """Each layer changes by dh′ = activation′(h′) (db + h dW + dh W)."""
+    if mlp.is_table:
+        return _look_up(mlp, direction, inputs, outputs)
     hidden_layers = len(mlp.layers) - 2
     for start in range(0, len(inputs), mlp.block):
         block = outputs[start : start + mlp.block]
@@ -154,6 +181,8 @@ def vjp(
     mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, slopes: np.ndarray, gradient: np.ndarray
 ) -> None:
     """Add to `gradient`. Computing the hidden values again is faster than fetching them from memory."""
+    if mlp.is_table:
+        return _add_to_table(mlp, inputs, slopes, gradient)
     _transpose_weights(mlp, parameters)
     for start in range(0, len(inputs), mlp.block):
         _hidden_layers(mlp, parameters, inputs[start : start + mlp.block])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.observations import Image
 from pgrun.kernels.randomness import POLICY_WEIGHTS
 from pgrun.plugins.generators import seed_plugin
 from pgrun.plugins.imports import instantiate
@@ -36,10 +37,14 @@ def image_axes(shape: tuple[int, ...], channel_axis: str | None = None) -> list[
     return [first, first + 1, *(axis for axis in range(len(shape)) if axis - first not in (0, 1))]
 
 
-def channel_of_each_value(shape: tuple[int, ...], channel_axis: str | None = None) -> np.ndarray:
+def channel_of_each_value(env: EnvFacts, channel_axis: str | None = None) -> np.ndarray:
+    """Each value beside the image counts as a channel of its own."""
+    shape = (image := env.image or Image(env.observation_shape)).shape
     picture = image_axes(shape, channel_axis)[:2]
-    channels = [1 if axis in picture else size for axis, size in enumerate(shape)]
-    return np.broadcast_to(np.arange(math.prod(channels)).reshape(channels), shape).ravel()
+    sizes = [1 if axis in picture else size for axis, size in enumerate(shape)]
+    of_image = np.broadcast_to(np.arange(math.prod(sizes)).reshape(sizes), shape).ravel()
+    beside = math.prod(sizes) + np.arange(env.observation_size - len(of_image))
+    return np.insert(beside, image.start, of_image)
 
 
 class Conv(nn.Module):
@@ -49,7 +54,8 @@ class Conv(nn.Module):
 
     def __init__(
         self,
-        shape: tuple[int, ...],
+        image: Image,
+        other_values: int,
         num_outputs: int,
         hidden: list[int],
         activation: str,
@@ -57,6 +63,7 @@ class Conv(nn.Module):
         channel_axis: str | None = None,
     ) -> None:
         super().__init__()
+        self.image, shape = image, image.shape
         axes = image_axes(shape, channel_axis)
         self.axes = [0, *(axis + 1 for axis in axes)]
         # A buffer is saved with the weights, which were trained for this scale.
@@ -76,16 +83,25 @@ class Conv(nn.Module):
         self.convolutions = nn.Sequential(
             *(part for layer, _ in layers for part in (layer, ACTIVATIONS[activation]()))
         )
+        self.beside = nn.Linear(other_values, hidden[0]) if other_values else None
         self.dense, self.head = nn.Sequential(*dense), nn.Linear(hidden[-1], num_outputs)
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        flat, columns = observations.flatten(1), self.image.columns
+        images = flat[:, columns].unflatten(1, self.image.shape)
         # In memory the channels stay last, which is the order that torch convolves fastest.
-        images = observations.permute(self.axes).reshape(-1, *self.image_shape).contiguous()
+        images = images.permute(self.axes).reshape(-1, *self.image_shape).contiguous()
         maps = self.convolutions(
             (images if self.scale is None else images * self.scale).permute(0, 3, 1, 2)
         )
-        features = self.dense(maps.permute(0, 2, 3, 1).flatten(1))
+        features = maps.permute(0, 2, 3, 1).flatten(1)
+        for layer in self.dense:
+            features = layer(features)
+            # The other values join after the normalisation, where the image's thousands cannot drown them.
+            if self.beside and isinstance(layer, nn.LayerNorm):
+                others = torch.cat([flat[:, : columns.start], flat[:, columns.stop :]], 1)
+                features = features + self.beside(others)
         return self.head(features * self.head_gain), features
 
 
@@ -138,11 +154,11 @@ def make_module(settings: Settings, env: EnvFacts) -> nn.Module:
     if net.name == "gru":
         module = Gru(env.observation_size, outputs, net.hidden, net.activation)
     else:
-        raw_scale = 1 / 255 if env.observation_dtype == np.uint8 else 1
+        image = env.image or Image(env.observation_shape)
+        raw_scale = 1 / 255 if image.has_bytes or env.observation_dtype == np.uint8 else 1
         scale = None if settings.normalize_observations else raw_scale
-        module = Conv(
-            env.observation_shape, outputs, net.hidden, net.activation, scale, net.channel_axis
-        )
+        others = env.observation_size - math.prod(image.shape)
+        module = Conv(image, others, outputs, net.hidden, net.activation, scale, net.channel_axis)
     with torch.no_grad():
         for parameter in module.head.parameters():
             parameter.mul_(settings.init.output_scale)

@@ -19,8 +19,14 @@ if TYPE_CHECKING:
 Act = Callable[[np.ndarray, Layout, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
+TABLE = "table"
+# A table's entries count this many times over. Each state has only its own, where a network moves many
+# weights at once, so the usual learning rates would be far too slow.
+TABLE_GAIN = 64.0
+
+
 class Architecture(NamedTuple):
-    """A multilayer perceptron."""
+    """A multilayer perceptron, or with the activation TABLE, one layer whose input is a row's number."""
 
     sizes: list[int]  # the inputs, each hidden layer, the outputs
     activation: str
@@ -32,7 +38,7 @@ class Architecture(NamedTuple):
             rng.uniform(-1, 1, (fan_in + 1) * fan_out) / np.sqrt(fan_in)
             for fan_in, fan_out in pairwise(self.sizes)
         ]
-        layers[-1] *= output_scale
+        layers[-1] *= 0 if self.activation == TABLE else output_scale
         return np.concatenate(layers)
 
 

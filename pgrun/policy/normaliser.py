@@ -94,6 +94,10 @@ class Normaliser:
         if self._channels is not None:
             self._share_within_channels(self._channels)
 
+    def forget(self, shares: np.ndarray) -> None:
+        """Give the values so far only this share of their weight, for each run."""
+        self.moments[:, [COUNT, CONSTANT_FOR]] *= shares[:, None, None]
+
     def _share_within_channels(self, channels: np.ndarray) -> None:
         def over_channel(values: np.ndarray) -> np.ndarray:
             return (np.bincount(channels, values) / np.bincount(channels))[channels]

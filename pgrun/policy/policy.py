@@ -17,7 +17,7 @@ from pgrun.plugins.generators import globals_preserved
 from pgrun.policy.chunks import LARGE_OBSERVATION, Deferred, InChunks
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.mlp_kernels import MOST_AT_ONCE, CompiledPolicy
-from pgrun.policy.network import Act, Architecture, Network
+from pgrun.policy.network import TABLE, Act, Architecture, Network
 from pgrun.policy.normaliser import Normaliser
 from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
@@ -68,21 +68,35 @@ class Policy:
         # How a batch holds observations, and whether they become float32 only a chunk at a time.
         self.stored_dtype = env.observation_dtype if shared.net.is_module else np.dtype(np.float32)
         self.defers = shared.net.is_module and size > LARGE_OBSERVATION
-        channels = None
+        self.states, channels = env.states, None
+        self._head_inputs = [env.states or size, *shared.net.hidden][-1]
         if shared.net.name == "conv":
             from pgrun.policy.modules import channel_of_each_value  # which needs torch
 
-            channels = channel_of_each_value(env.observation_shape, shared.net.channel_axis)
+            channels = channel_of_each_value(env, shared.net.channel_axis)
         self.normaliser = Normaliser(len(runs), size * shared.normalize_observations, channels)
         self.network: Network
         if shared.net.is_module:
             whole = self._module_network(shared, env, backend.is_compiled)
             self.network = backend.in_chunks(whole, size)
         else:
-            sizes = [size, *shared.net.hidden, env.actions.outputs]
-            mlp = Architecture(sizes, shared.net.activation)
+            sizes = [env.states or size, *shared.net.hidden, env.actions.outputs]
+            mlp = Architecture(sizes, TABLE if env.states else shared.net.activation)
             initial = np.array([self._initial(run, mlp) for run in runs])
             self.network = backend.mlp(mlp, initial, env.actions.continuous)
+        if shared.learns_action_scale and self.actions.continuous:
+            middles = self.actions.measure_from_zero()
+            self.network.parameters[:, self.places_of_means()[:, -1]] += middles
+
+    def places_of_log_std(self) -> np.ndarray:
+        """[dimensions], among the parameters."""
+        return self.network.columns[-self.actions.continuous :]
+
+    def places_of_means(self) -> np.ndarray:
+        """[dimensions, inputs + 1]: a built-in network's last weights and bias, for each mean."""
+        outputs, head = self.actions.outputs, self.network.columns[: -self.actions.continuous]
+        weights = head[-outputs * (self._head_inputs + 1) : -outputs].reshape(outputs, -1)
+        return np.column_stack([weights, head[-outputs:]])[self.actions.logits :]
 
     def _module_network(self, run: Settings, env: EnvFacts, is_compiled: bool) -> Network:
         # These need torch.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pgrun.kernels.each import Layout, add_rows
-from pgrun.policy.network import Act, Architecture, Network
+from pgrun.policy.network import TABLE, TABLE_GAIN, Act, Architecture, Network
 from pgrun.state import State
 
 
@@ -129,7 +129,7 @@ class TorchMlp(TorchNetwork):
     def __init__(
         self, architecture: Architecture, initial: np.ndarray, constants: int, device: str
     ) -> None:
-        self._architecture, self._activation = architecture, ACTIVATIONS[architecture.activation]()
+        self._architecture = architecture
         sizes = list(pairwise(architecture.sizes))
         shapes = [shape for fan_in, units in sizes for shape in ((units, fan_in), (1, units))]
         tensors = [torch.empty(len(initial), *s, device=device).requires_grad_() for s in shapes]
@@ -151,19 +151,28 @@ class TorchMlp(TorchNetwork):
     def _layers_on(self, values: Tensor) -> Tensor:
         """[runs, steps, inputs] to [runs, steps, outputs]."""
         for index, (weights, biases) in enumerate(self._layers):
-            values = torch.baddbmm(
-                biases, self._activation(values) if index else values, weights.mT
-            )
+            if self._architecture.activation == TABLE:
+                return biases + TABLE_GAIN * weights.mT.take_along_dim(values.long(), 1)
+            values = ACTIVATIONS[self._architecture.activation]()(values) if index else values
+            values = torch.baddbmm(biases, values, weights.mT)
         return values
 
     def module(self, run: int) -> nn.Module:
         return as_layers(self._architecture, self.parameters[run])
 
 
+class Table(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        return self.bias + TABLE_GAIN * self.weight.T[states[:, 0].long()]
+
+
 def as_layers(architecture: Architecture, parameters: np.ndarray) -> nn.Module:
     """One run's network as ordinary layers. Parameters past theirs are ignored."""
     with torch.random.fork_rng(devices=[]):
-        module = nn.Sequential(*dense_layers(*architecture)[:-1])
+        is_table, sizes = architecture.activation == TABLE, architecture.sizes
+        module = nn.Sequential(
+            *([Table(sizes[0], sizes[1])] if is_table else dense_layers(*architecture)[:-1])
+        )
     tensors: list[Tensor] = list(module.parameters())
     copy_into(tensors, parameters[None, : sum(tensor.numel() for tensor in tensors)])
     return module

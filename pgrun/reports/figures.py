@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from pgrun.config.schema import BATCH_SIZES, BUDGETS, TASK_KEYS, UNUSED
 from pgrun.config.trees import Values
 from pgrun.messages import UsageError
-from pgrun.reports.history import RETURN, History, Window
+from pgrun.reports.history import LENGTH, RETURN, History, Window
 from pgrun.reports.labels import Labels, in_any_order, varied_keys
 from pgrun.reports.options import Names, Options
 from pgrun.reports.ranking import SCORE, Ranking, Row, choices_of, values_of
@@ -187,19 +187,26 @@ def draw_run(run: Run) -> None:
     smoothed = history.centred_mean(curve, Window(), "episodes", episodes)
     window = counted(int(history.scored_episodes(np.array(len(curve.values)))), "episode")
     with styled():
-        figure = Figure((7, 4.4))
-        axes = figure.subplots()
+        figure = Figure((7, 5.2))
+        axes, below = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+        lengths = history.centred_mean(history.curve(LENGTH), Window(), "episodes", episodes)
+        below.plot(episodes, lengths, color=COLOURS[0])
+        below.set(
+            xlabel="Episode", ylabel="Length", xlim=(0, None), ylim=(0, 1.1 * np.nanmax(lengths))
+        )
         axes.plot(episodes, returns, ".", color=COLOURS[5], ms=2.5, alpha=0.5, label="Each episode")
         axes.plot(episodes, smoothed, color=COLOURS[0], lw=2, label=f"Smoothed over {window}")
         mark_solved(axes, {settings.env.solved_at})
-        axes.set(xlabel="Episode", ylabel="Return", xlim=(0, None))
+        if (first := run.read_summary().first_return) is not None:
+            axes.axhline(first, color="0.3", ls=":", lw=1, label=f"At the start ({number(first)})")
+        axes.set(ylabel="Return")
         labels = Labels([values])
         keys = [k for k in ("returns", "baseline", "gamma", "lr") if values[k] is not UNUSED]
         recipe = labels.pairs({key: values[key] for key in keys})
         method = _METHODS.get(settings.update, "REINFORCE")
         task = textwrap.fill(f"{method} on {labels.task(values)}, seed {settings.seed}", 72)
         axes.set_title(f"{task}\n{recipe}")
-        figure.legend(loc="outside lower center", ncols=3, markerscale=3)
+        figure.legend(loc="outside lower center", ncols=2, markerscale=3)
         write_result(run.path / "returns.png", rendered(figure, "png"))
 
 

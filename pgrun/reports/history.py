@@ -58,8 +58,8 @@ def centred_means(times: np.ndarray, values: np.ndarray, size: Any, at: np.ndarr
     return (mean - slope * offset).clip(values.min(), values.max())
 
 
-RETURN, SUCCESS_RATE = "episode/return", INFO + SUCCESS
-EPISODE_METRICS = {RETURN: "episode_return", "episode/length": "episode_length"}
+RETURN, LENGTH, SUCCESS_RATE = "episode/return", "episode/length", INFO + SUCCESS
+EPISODE_METRICS = {RETURN: "episode_return", LENGTH: "episode_length"}
 
 
 @dataclasses.dataclass(frozen=True)

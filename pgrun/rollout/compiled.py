@@ -79,7 +79,7 @@ class _DynamicsRollout(Rollout):
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
         assert env.dynamics
-        self._functions, self._parameters = adapt(env.dynamics, env.observation_space)
+        self._functions, self._parameters = adapt(env.dynamics, env.observation_space, env.states)
         if env.dynamics.mask and not env.has_mask:
             notify(UNUSED_MASK)
         self._expected_length = float(env.likely_length)

@@ -70,7 +70,7 @@ class Episode:
         self, env: EnvFacts, sampler: Sampler, buffer: Batch, policy: CompiledPolicy | None = None
     ) -> None:
         self._env, self._sampler, self._policy = env, sampler, policy
-        self._flatten = observation_flattener(space := env.observation_space)
+        self._flatten = observation_flattener(space := env.observation_space, bool(env.states))
         self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
         self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
         # A Discrete action is by far the most usual, and a memoryview reads it fastest.

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gymnasium.spaces import Discrete
 from msgspec.structs import replace
 
 from pgrun.config.checks import check
@@ -44,8 +45,9 @@ def plan(
         folder = root / _folder_name(composer, swept, number)
         tree, variables = composer.job(overrides, number, folder)
         settings = inherit(parse_settings(tree), {override.key for override in overrides})
-        env = envs(settings.env, variables)
+        env = envs(replace(settings.env, as_index=False), variables)
         settings = _completed(settings, env, tree)
+        env = envs(settings.env, variables) if settings.env.as_index else env
         with with_variables(variables):
             check(settings, env)
             learner = learner_digests(settings, env.digests)
@@ -103,21 +105,36 @@ def _completed(settings: Settings, env: EnvFacts, tree: Tree) -> Settings:
             "The wrapper NormalizeObservation keeps statistics that no saved policy would have. "
             "Remove it, and set normalize_observations=true."
         )
-    net = settings.net
-    if net.name == "auto" and env.is_image:  # as in conf/net/conv.yaml
-        net = replace(
-            net, name="conv", hidden=[512], activation=tree["net"].get("activation") or "relu"
-        )
+    net, is_discrete = settings.net, isinstance(env.observation_space, Discrete)
+    # Users' classes and the linear baseline expect a one-hot vector.
+    needs_vector = settings.baseline.name == "linear" or any(one.target for one in settings.plugins)
+    relu_unless_typed = tree["net"].get("activation") or "relu"
+    if net.name == "auto" and env.image:  # as in conf/net/conv.yaml
+        net = replace(net, name="conv", hidden=[512], activation=relu_unless_typed)
+    elif net.name == "auto" and is_discrete and not needs_vector:
+        net = replace(net, name="table", hidden=[])
+    elif net.name == "auto" and env.actions.continuous and settings.update == "batch":
+        net = replace(net, name="medium", activation=relu_unless_typed)
     elif net.name == "auto":
         net = replace(net, name="medium")
-    return replace(settings, env=env.completing(settings.env), net=net)
+    if (is_table := net.name == "table") and (net.hidden or not is_discrete):
+        raise UsageError(
+            "net=table needs a Discrete observation, and has no hidden layers. Use net=medium."
+        )
+    if is_table:
+        settings = replace(settings, normalize_observations=False)
+    return replace(settings, env=replace(env.completing(settings.env), as_index=is_table), net=net)
 
 
 def _without_effect(
     overrides: Sequence[Override], settings: Settings, env: EnvFacts
 ) -> dict[str, str]:
     """The typed settings that this job would ignore, each with the reason and the fix."""
-    unused = settings.unused | ({} if env.actions.continuous else {"init.std": "discrete actions"})
+    unused = settings.unused | (
+        {}
+        if env.actions.continuous
+        else dict.fromkeys(("init.std", "action_scale_lr"), "discrete actions")
+    )
     typed: Values = {}
     for override in overrides:
         typed |= leaves(override.key, override.value)
@@ -170,7 +187,11 @@ def _refuse_other_policy(ours: Values, theirs: Values, typed: set[str]) -> None:
     """Typed settings would otherwise be ignored."""
     if "net" in typed and ours["net.name"] != "auto":
         typed = typed | {"net.hidden", "net.activation", "net._target_"}
-        typed |= {"net.name"} if {"gru", "conv"} & {ours["net.name"], theirs["net.name"]} else set()
+        typed |= (
+            {"net.name"}
+            if {"gru", "conv", "table"} & {ours["net.name"], theirs["net.name"]}
+            else set()
+        )
     for key in sorted(typed - {"net.compiled"}, key=lambda key: (key != "net.name", key)):
         if key.startswith(_OF_THE_POLICY) and ours.get(key) != theirs.get(key):
             raise UsageError(

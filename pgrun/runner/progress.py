@@ -23,7 +23,7 @@ from pgrun.training.loop import Progress
 _PLAIN_LINE_SECONDS = 10
 _EXTRAS = (
     "entropy_bonus", "normalize_advantages", "normalize_observations", "clip_grad_norm", "lr_decay",
-    "shared_start", "group_size",
+    "shared_start", "group_size", "split_long_batches", "action_scale_lr", "table_decay",
 )  # fmt: skip
 
 
@@ -51,9 +51,9 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
         "Network": {"_target_": net.target, "init.from": settings.init.origin}
         if net.target
         else {
-            "net": net.name if net.is_module else None,
+            "net": net.name if net.is_module or env.as_index else None,
             "hidden": net.hidden,
-            "activation": net.activation,
+            "activation": net.activation if net.hidden else None,
             "compiled": net.compiled and None,
             "init.from": settings.init.origin,
         },

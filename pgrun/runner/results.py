@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import to_builtins
 
 from pgrun.config.schema import to_dict
 from pgrun.messages import announce, to_stderr
@@ -21,7 +23,7 @@ from pgrun.store.files import write_whole, writing
 from pgrun.store.results import write_result
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, setting_folder
 from pgrun.store.tables import COUNTS, Table, read_table
-from pgrun.text import counted, for_shell, grouped, number, shown_path
+from pgrun.text import counted, for_shell, grouped, number, shown_path, titled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,8 @@ class RunResult:
     error: str | None
     config: dict[str, Any] = dataclasses.field(repr=False)
     swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # its value of each swept key
+    first_return: float | None = None
+    warnings: list[dict[str, str]] = dataclasses.field(default_factory=list)
 
     def __fspath__(self) -> str:
         """So that it will do wherever its directory would."""
@@ -63,7 +67,7 @@ def conclude(root: Path, runs: Sequence[Run], undone: Mapping[Path, str] = {}) -
     results = [_result(run, undone.get(run.path)) for run in runs]
     # Every file is written before anything is printed, so that a closed pipe loses nothing.
     text = _sum_up_one(runs[0]) if len(runs) == 1 else f"{sum_up(root, runs)}\n"
-    announce(f"{text}Directory    {shown_path(root)}")
+    announce(f"{text}{_warnings(root, results)}Directory    {shown_path(root)}")
     announce(f"Curves       tensorboard --logdir {for_shell(shown_path(root))}")
     for result in results:
         if result.status != "finished":
@@ -77,8 +81,18 @@ def _result(run: Run, error: str | None) -> RunResult:
     return RunResult(
         run.path, "failed" if error else summary.status, summary.seed, summary.episodes, summary.steps,
         summary.final_return, summary.seconds, error or summary.error, to_dict(run.settings),
-        dict(run.record.swept),
+        dict(run.record.swept), summary.first_return, to_builtins(summary.warnings),
     )  # fmt: skip
+
+
+def _warnings(root: Path, results: Sequence[RunResult]) -> str:
+    """Each kind once, in the words of the first run that has it."""
+    found, lines = [(result, one) for result in results for one in result.warnings], []
+    for (example, warning), *others in grouped(found, lambda pair: pair[1]["kind"]):
+        name = os.path.relpath(example.directory, root)
+        count = f"{len(others) + 1} of {len(results)} runs, such as {name}: " * (len(results) > 1)
+        lines.append(titled("Warning", count + warning["text"]) + "\n")
+    return "".join(lines)
 
 
 def _sum_up_one(run: Run) -> str:
@@ -93,6 +107,8 @@ def _sum_up_one(run: Run) -> str:
         f"Result       final_return {number(summary.final_return)}{solved} after "
         f"{summary.episodes:,} episodes, {summary.steps:,} steps, {summary.seconds:.1f} s of training\n"
         f"Score        the mean return of the last {counted(summary.scored_episodes or 100, 'episode')}\n"
+        f"Learning     from {number(summary.first_return)} to {number(summary.final_return)} in "
+        f"{counted(summary.updates, 'update')}\n"
     )
 
 

@@ -182,9 +182,11 @@ class RuleEpisode(Episode, contextlib.ExitStack):
             self.push(stack.pop_all())
         return self
 
-    def play(self, index: int) -> Batch:
+    def play(self, index: int, start: int | None = None) -> Batch:
+        """`start` takes the environment's seed from another episode."""
         request = Request.for_one_run(TESTING, self._settings.seed, 0, 1)
-        env_key, self._action_key = map(int, episode_keys(request, 0, index))
+        env_key = int(episode_keys(request, 0, index if start is None else start)[0])
+        self._action_key = int(episode_keys(request, 0, index)[1])
         self._space.seed(self._action_key >> 33)
         self.reset(self.instance, (env_key, self._action_key))
         while self.step():

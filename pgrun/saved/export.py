@@ -14,7 +14,8 @@ import yaml
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from pgrun.envs.actions import Path, Space, leaves_of, options_of
+from pgrun.envs.actions import options_of
+from pgrun.envs.observations import Path, Space, leaves_of
 from pgrun.messages import UsageError, missing_extra
 from pgrun.saved.trained_policy import TrainedPolicy, load_policy
 from pgrun.store.files import write_whole
@@ -46,7 +47,9 @@ class _Exported(nn.Module):
     ) -> Any:
         if not self.policy.env["action_mask"]:  # inputs come by position
             action_mask, memory = None, action_mask
-        if self.states:
+        if self.states and self.policy.env["as_index"]:
+            observation = (observation[:, None] - self.states.start).float()
+        elif self.states:
             observation = (
                 observation[:, None] == torch.arange(self.states.start, self.states.stop)
             ).float()

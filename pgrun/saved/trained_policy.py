@@ -109,7 +109,10 @@ class TrainedPolicy(nn.Module):
         memory: Tensor | None = None,
     ) -> Any:
         """Takes and returns what the Gymnasium environment does. Draws from torch's generator."""
-        flat = np.array(observation_flattener(self.observation_space)(observation), np.float32)
+        flat = np.array(
+            observation_flattener(self.observation_space, self.env["as_index"])(observation),
+            np.float32,
+        )
         mask = None
         if action_mask is None and self.env["action_mask"]:
             action_mask = mask_in(mask_names(self.env["action_mask"])[0], observation)

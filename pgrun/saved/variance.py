@@ -152,7 +152,7 @@ def measure(saved: Checkpoint, batches: int, batch_size: int) -> list[Noise]:
                 if kind != variant.returns:  # the same G and b under another kind of weight
                     own = own._replace(
                         weights=step_weights(
-                            kind, batch.layout, own.returns - own.baseline, gamma, False
+                            kind, batch.layout, own.returns, own.baseline, gamma, False
                         )
                     )
                 gradients.append(estimator.objective(policy, batch, own).gradient(batch.outputs))

@@ -208,6 +208,7 @@ def _migrate(tensors: Tensors, labels: Sequence[str]) -> None:
         tensors[name] = np.pad(tensors[name], [(0, 1), (0, 0)])
     for label in labels:
         tensors |= under(f"kept/{label}", _of_environment(tensors))
+    tensors["tally/opening"] = np.zeros(3)  # unknown
     tensors.pop("tally/recent", None)  # `logs.with_ledger` has what takes its place
 
 

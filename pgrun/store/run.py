@@ -62,17 +62,26 @@ def _versions() -> dict[str, str]:
     return {"pgrun": VERSION, "python": platform.python_version(), **libraries}
 
 
+class Finding(msgspec.Struct, frozen=True):
+    """One of a run's warnings."""
+
+    kind: str
+    text: str
+
+
 class Summary(msgspec.Struct, kw_only=True):
     status: str  # running, finished, interrupted or failed; pending if the run has not started
     seed: int
     episodes: int = 0
     steps: int = 0
     updates: int = 0
+    first_return: float | None = None  # of the untrained policy
     final_return: float | None = None  # the score
     scored_episodes: int | None = None
     recent_return: float | None = None  # the mean of the last 100
     seconds: float = 0.0
     error: str | None = None
+    warnings: list[Finding] = []
     device: str | None = None
     # These three repeat the record.
     sources: dict[str, str] = {}

@@ -15,6 +15,9 @@ COUNTERS = np.dtype([
     *((kind, "i8") for kind in BUDGETS),
     *((f"max_{kind}", "f8") for kind in BUDGETS),
     ("stop_at", "f8"),
+    ("first_episodes", "i8"),  # of the first batches, which stand for the untrained policy
+    ("first_steps", "i8"),
+    ("first_total", "f8"),
     ("first", "i8"),  # the ledger's rows at the start of the score's window,
     ("last", "i8"),  # and at its end
     ("score", "f8"),
@@ -23,10 +26,17 @@ COUNTERS = np.dtype([
     ("done", "?"),
 ], align=True)  # fmt: skip
 _SPARE_ROWS = 1024
+_OPENING = ("first_episodes", "first_steps", "first_total")
+_OPENING_EPISODES, _OPENING_STEPS = 16, 2000  # either is enough
 
 
 @each_run
 def _count(lengths: PerEpisode, returns: PerEpisode, own: PerRun, ledger: PerRun) -> None:
+    is_short = own.episodes < _OPENING_EPISODES and own.steps < _OPENING_STEPS
+    if is_short and own.first_episodes == own.episodes and lengths.sum():
+        own.first_episodes += len(lengths)
+        own.first_steps += lengths.sum()
+        own.first_total += returns.sum()
     for index in range(len(lengths)):
         if lengths[index]:
             own.episodes += 1
@@ -74,6 +84,13 @@ class Counters:
         self._room -= most
         _count(batch.layout, batch.lengths, batch.episode_returns, self.table, self.ledgers)
 
+    def spread(self, row: int) -> float:
+        """The standard deviation of the returns in a run's score, or of its last ten."""
+        first, last = self.table[["first", "last"]][row].tolist()
+        rows = np.arange(max(min(first, last - 10), 0), last)
+        returns = sum_between(self.ledgers[row], rows, rows + 1)
+        return float(returns.std()) if np.ptp(returns) > 1e-9 * abs(returns[0]) else 0.0
+
     def _tails(self) -> np.ndarray:
         """The rows that are still needed, padded with zeros."""
         lasts = self.table["last"]
@@ -90,8 +107,11 @@ class Counters:
 
     def state(self) -> State:
         counts = np.stack([self.episodes, self.steps, self.updates], axis=1)
-        return {"counts": counts, "ledger": self._tails()}
+        opening = np.stack([self.table[name] for name in _OPENING], axis=1)
+        return {"counts": counts, "opening": opening, "ledger": self._tails()}
 
     def load_state(self, state: State) -> None:
         self.episodes[:], self.steps[:], self.updates[:] = state["counts"].T
+        for name, values in zip(_OPENING, state["opening"].T, strict=True):
+            self.table[name] = values
         self._begin_ledgers(state["ledger"], room=0)

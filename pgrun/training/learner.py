@@ -8,7 +8,7 @@ from pgrun.config.schema import Settings
 from pgrun.envs.catalogue import inspect_env
 from pgrun.envs.instance import of_wrappers
 from pgrun.envs.saved_spaces import keep_scale
-from pgrun.estimator.baselines.base import Context
+from pgrun.estimator.baselines.base import Context, Metrics
 from pgrun.estimator.estimator import Estimator
 from pgrun.kernels.randomness import EVALUATION, TRAINING
 from pgrun.messages import notify
@@ -21,6 +21,9 @@ from pgrun.store.checkpoint import Checkpoint, merge_rows, rows_of
 from pgrun.system.processes import Cores
 from pgrun.training.counters import Counters
 from pgrun.updates import UPDATE_RULES
+from pgrun.updates.action_scale import ActionScale
+from pgrun.updates.batch import in_parts
+from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 
 # The critic's weights and the scale of its targets.
@@ -50,7 +53,10 @@ class Learner(Composite):
         self.rollout = make_rollout(runs, self.policy, env, cores)
         self.estimator = make_estimator(Context(runs, self.policy, env.max_episode_steps, backend))
         max_norms = np.array([run.clip_grad_norm or 0.0 for run in runs])
-        self.optimiser = Optimiser(shared.optimizer, self.policy.network, max_norms)
+        least, most = self.policy.actions.scale_limits()
+        has_scale = shared.learns_action_scale and bool((least < most).any())
+        self.optimiser = Optimiser(shared.optimizer, self.policy.network, max_norms, has_scale)
+        self._scale = ActionScale(runs, self.policy, self.optimiser) if has_scale else None
         self.rule = UPDATE_RULES[shared.update](runs, self.optimiser)
         self.counters = Counters(runs)
         self.active = np.ones(len(runs), bool)
@@ -63,6 +69,7 @@ class Learner(Composite):
         }
         self._seeds = np.array([run.seed for run in runs])
         self._sizes = np.array([run.steps_per_update or run.episodes_per_update for run in runs])
+        self._part_steps = np.array([run.part_steps for run in runs])
         self._lr = np.array([run.lr for run in runs])
         self._eval_every = np.array([run.eval_every or 0 for run in runs])
 
@@ -111,6 +118,25 @@ class Learner(Composite):
 
     def learning_rates(self) -> np.ndarray:
         return self._lr * (1 - self.counters.budget_used) if self.settings.lr_decay else self._lr
+
+    def update(
+        self, whole: Objective, outputs: np.ndarray, gradient: np.ndarray, rates: np.ndarray
+    ) -> Metrics:
+        """Apply the rule to the batch, or to each of its parts in turn. Gives the first one's metrics."""
+        metrics = []
+        for part, own_outputs, own_gradient in in_parts(whole, outputs, gradient, self._part_steps):
+            step = self._scale.measure(part, own_outputs, rates) if self._scale else None
+            metrics.append(self.rule.update(part, own_gradient, rates, self.counters.updates))
+            if self._scale and step:
+                self._scale.take(step.u)
+                self.policy.normaliser.forget(step.memory)
+                self.estimator.baseline.forget(step.memory)
+        if (
+            self.policy.states
+        ):  # it fades faster than the steps do, so that the last policy is sharp
+            decay = self.settings.table_decay * (rates / self._lr) ** 2 * (whole.layout.counts > 0)
+            self.policy.network.parameters *= 1 - decay[:, None]
+        return metrics[0]
 
     def evaluate_where_due(self, batch: Batch) -> np.ndarray:
         """The mean return of fresh episodes if `batch` passed a multiple of `eval_every`, else NaN."""

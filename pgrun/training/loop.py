@@ -70,6 +70,7 @@ class Loop:
     def _update(self) -> None:
         learner, metrics = self._learner, self._recorder.metrics
         policy, estimator, counters = learner.policy, learner.estimator, learner.counters
+        self._recorder.latest = None  # two batches of images would be too much memory
         with self._saving_on_error():  # the policy and the counters are still as they were
             raw = self._watchdog.call(learner.collect, _BATCH_PATIENCE)
             batch = policy.as_seen(raw)
@@ -84,11 +85,12 @@ class Loop:
 
         rates = learner.learning_rates()
         counters.add(batch)
+        self._recorder.latest = raw
         self._recorder.snapshots.consider_best(batch)
         learner.rollout.accept_batch()
         metrics.add(batch, estimate, objective, gradient_norms, rates, of_baseline)
 
-        of_rule = learner.rule.update(objective, gradient, rates, counters.updates)
+        of_rule = learner.update(objective, batch.outputs, gradient, rates)
         policy.normaliser.update(raw.observations, objective.layout)
         learner.backend.threads.finish()  # the critic's steps
         for name, values in of_rule.items():
@@ -122,6 +124,7 @@ class Loop:
             or recorder.metrics.is_full
             or now - recorder.flushed_at >= self._flush_seconds
         ):
+            recorder.warn_early()
             recorder.flush()
         if not going or now - self._reported_at >= _PROGRESS_SECONDS:
             self._reported_at = now

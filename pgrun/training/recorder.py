@@ -14,13 +14,14 @@ from pgrun.kernels.each import PerRun, PerStep, each_run
 from pgrun.kernels.link import working_clock
 from pgrun.messages import UsageError, notify
 from pgrun.rollout.batch import Batch
-from pgrun.store.checkpoint import Checkpoint, rows_of, write_checkpoint
+from pgrun.store.checkpoint import Checkpoint, KeptPolicy, rows_of, write_checkpoint
 from pgrun.store.files import FileInUseError
 from pgrun.store.logs import LogRows, RunLog
 from pgrun.store.run import Run, Summary
 from pgrun.training.counters import Counters
 from pgrun.training.learner import Learner
 from pgrun.training.snapshots import Snapshots
+from pgrun.training.verdict import Verdict
 from pgrun.updates.objective import Objective
 
 _MEASURED = ("loss", "entropy", "baseline_fit", "gradient_norm", "lr")
@@ -52,7 +53,7 @@ def _measure(
         squared_error += np.float64(returns[t] - baseline[t]) ** 2
     row.loss = -(objective + terms.entropy_bonus * entropy) / terms.num_episodes
     row.entropy = entropy / len(returns)
-    row.baseline_fit = (squared_return - squared_error) / max(squared_return, 1e-300)
+    row.baseline_fit = 1 - squared_error / squared_return if squared_return else 0.0
     row.gradient_norm, row.lr, row.batch_size = gradient_norm, rate, int(terms.num_episodes)
     row.episodes, row.steps, row.updates = counters.episodes, counters.steps, counters.updates
     row.score = counters.score
@@ -134,7 +135,7 @@ class MetricsBuffer:
             )  # fmt: skip
 
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _STEPS_TO_TELL = 0.5, 50_000
 
 
 class Recorder:
@@ -150,6 +151,8 @@ class Recorder:
         ]
         self._earlier_seconds = [checkpoint.seconds if checkpoint else 0.0 for checkpoint in saved]
         self._spaces = spaces_text(*learner.env.spaces, learner.policy.actions)
+        self.latest: Batch | None = None  # as it was played
+        self._is_reviewed = np.zeros(len(runs), bool)
         self._last_updates = np.full(len(runs), np.inf)
         self._unwritten: list[tuple[int, Checkpoint | None, Summary]] = []
         self._began = self.flushed_at = working_clock()
@@ -164,6 +167,9 @@ class Recorder:
             episodes=int(own["episodes"]),
             steps=int(own["steps"]),
             updates=int(own["updates"]),
+            first_return=float(own["first_total"] / own["first_episodes"])
+            if own["first_episodes"]
+            else None,
             final_return=float(own["score"]) if own["episodes"] else None,
             scored_episodes=int(own["last"] - own["first"]),
             recent_return=float(own["recent_return"]) if own["episodes"] else None,
@@ -193,11 +199,26 @@ class Recorder:
             if not (usable := checkpoint.is_finite()):
                 diverged = f"By episode {summary.episodes}, training diverged: try a smaller lr."
                 summary = self._summary(row, "failed", error or diverged)
+            elif status == "finished":
+                summary.warnings = self._verdict(row, summary, kept).final()
             self._unwritten.append((row, checkpoint if usable else None, summary))
             if summary.status != "running":
                 self._last_updates[row] = summary.updates
                 ended.append(row)
         return ended
+
+    def _verdict(self, row: int, summary: Summary, kept: dict[str, KeptPolicy]) -> Verdict:
+        return Verdict(self._learner, row, self._runs[row].settings, summary, kept, self.latest)
+
+    def warn_early(self) -> None:
+        """Once for each run, when it has played enough to tell."""
+        counters = self._learner.counters
+        has_played = (counters.budget_used >= 0.1) | (counters.steps >= _STEPS_TO_TELL)
+        due = np.flatnonzero(has_played & self._learner.active & ~self._is_reviewed)
+        self._is_reviewed[due] = True
+        for row, kept in zip(due.tolist(), self.snapshots.of(due), strict=True):
+            for finding in self._verdict(row, self._summary(row, "running"), kept).early():
+                notify(f"So far: {finding.text}")
 
     def flush(self) -> None:
         """Logs first, so that a checkpoint never counts rows that are not on disk."""

@@ -9,7 +9,7 @@ from pgrun.kernels.each import Layout
 from pgrun.policy.distribution import mean_kl, times_curvature
 from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective
-from pgrun.updates.optimisers import Optimiser, dots
+from pgrun.updates.optimisers import Optimiser, dots, norms
 
 _TRIES, _AIMED_TRIES = 10, 3
 
@@ -56,10 +56,13 @@ class NaturalUpdate(BatchUpdate):
         self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
     ) -> dict[str, np.ndarray]:
         layout, before, max_kl = objective.layout, objective.outputs(), self._kl_per_rate * rates
-        unit = gradient * _ratio(np.ones(len(rates)), np.sqrt(dots(gradient, gradient, layout)))
-        x = conjugate_gradients(
-            lambda v: fisher_product(objective, before, v) + self._damping * v,
-            unit, layout, self.runs[0].natural.cg_steps,
+        # Solved in the optimiser's units, so that the damping means the same at any scale of action.
+        units = self.optimiser.arrays.units if self.optimiser.arrays.units.size else np.float32(1)
+        gradient = gradient * units
+        direction = gradient * _ratio(np.ones(len(rates)), norms(gradient, layout))
+        x = units * conjugate_gradients(
+            lambda v: units * fisher_product(objective, before, units * v) + self._damping * v,
+            direction, layout, self.runs[0].natural.cg_steps,
         )  # fmt: skip
         # To second order, the KL of a step s is ½ sᵀFs.
         curvature = dots(x, fisher_product(objective, before, x), layout)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -69,6 +70,18 @@ class Objective:
         return self.select(
             steps, Layout.of_runs(np.bincount(runs[steps], minlength=len(self.layout.counts)))
         )
+
+    def turns(self, sizes: np.ndarray) -> Iterator[np.ndarray | None]:
+        """Flags for each part, with a run's steps dealt in turn to as many parts as have its size.
+
+        None stands for the whole, as with a size of 0, or a memory, which needs whole episodes.
+        """
+        if sizes[0] and not self.network.has_memory:
+            counts = (self.layout.steps // sizes).clip(1)
+            if counts.max() > 1:
+                turns = self.layout.places % counts[self._run_of_each_step]
+                return (turns == turn for turn in range(counts.max()))
+        return iter([None])
 
     def select(self, steps: np.ndarray, layout: Layout) -> Self:
         """The sum over these steps alone."""

@@ -17,6 +17,7 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 class OptimiserArrays(NamedTuple):
     parameters: PerRun
     max_norm: PerRun  # 0 for no clipping
+    units: PerRun  # the size in which each parameter is measured, or empty if all are 1
     # Adam's. They are empty for SGD.
     first_moment: PerRun
     second_moment: PerRun
@@ -34,23 +35,25 @@ def ascend(arrays: OptimiserArrays, gradient: PerRun, rate: PerRun[float]) -> No
 
     where m̂ = m / (1 − β₁ⁿ) and v̂ = v / (1 − β₂ⁿ) at the nth step.
     """
-    theta, m, v = arrays.parameters, arrays.first_moment, arrays.second_moment
+    theta, m, v, units = arrays.parameters, arrays.first_moment, arrays.second_moment, arrays.units
     clip = np.float32(
         min(arrays.max_norm / math.sqrt(dot(gradient, gradient)), 1) if arrays.max_norm else 1
     )
     if not len(m):
         for i in range(len(theta)):
-            theta[i] += np.float32(rate) * (clip * gradient[i])
+            unit = units[i] if len(units) else np.float32(1)
+            theta[i] += np.float32(rate) * (clip * gradient[i]) * unit * unit
         return
     powers = arrays.beta_powers
     powers[0], powers[1] = powers[0] * BETA_1, powers[1] * BETA_2
     root = math.sqrt(1 - powers[1])  # the corrections, moved out of the loop
     size, epsilon = np.float32(rate * root / (1 - powers[0])), np.float32(EPSILON * root)
     for i in range(len(theta)):
-        g = clip * gradient[i]
+        unit = units[i] if len(units) else np.float32(1)
+        g = clip * gradient[i] * unit
         m[i] += np.float32(1 - BETA_1) * (g - m[i])
         v[i] += np.float32(1 - BETA_2) * (g * g - v[i])
-        theta[i] += size * m[i] / (np.sqrt(v[i]) + epsilon)
+        theta[i] += size * m[i] / (np.sqrt(v[i]) + epsilon) * unit
 
 
 _ascend = each_run(ascend)
@@ -71,12 +74,19 @@ def norms(gradient: np.ndarray, layout: Layout) -> np.ndarray:
 
 
 class Optimiser:
-    def __init__(self, kind: str, network: Network, max_norms: np.ndarray | None = None) -> None:
+    def __init__(
+        self,
+        kind: str,
+        network: Network,
+        max_norms: np.ndarray | None = None,
+        has_units: bool = False,
+    ) -> None:
         self._is_adam, self._columns = kind == "adam", network.columns
         runs, size = network.parameters.shape
         self.arrays = OptimiserArrays(
             network.parameters,
             np.zeros(runs) if max_norms is None else max_norms,
+            np.ones((runs, size * has_units), np.float32),
             aligned_zeros(runs, size * self._is_adam),
             aligned_zeros(runs, size * self._is_adam),
             np.ones((runs, 2)),

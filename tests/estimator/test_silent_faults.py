@@ -76,7 +76,9 @@ def test_normalised_advantages_are_standard_for_each_run():
     episodes = learner_for("experiment=plain", range(2)).collect()
     layout = episodes.layout
     advantages = episodes.t * 1e-12 + np.arange(2).repeat(layout.steps) * 1e-10
-    for part in np.split(normalised(layout, advantages.astype(np.float32)), layout.steps[:1]):
+    for part in np.split(
+        normalised(layout, *[advantages.astype(np.float32)] * 2), layout.steps[:1]
+    ):
         assert (part.mean(), part.std()) == pytest.approx((0, 1), abs=1e-4)
 
 

@@ -1,6 +1,7 @@
 """The convolutional policy, and how torch networks act and learn on many steps at once."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +11,7 @@ from helpers import assert_same_run, gradient_of, learner_for, objective_of, set
 from torch import nn
 
 import pgrun
+from pgrun.envs.observations import Image
 from pgrun.kernels.each import Layout
 from pgrun.policy.modules import Conv, channel_of_each_value, image_axes
 from pgrun.policy.normaliser import Normaliser
@@ -72,7 +74,10 @@ SHAPES = {
 @pytest.mark.parametrize(("shape", "axes"), SHAPES.items())
 def test_every_pixel_of_any_image_is_seen(shape, axes):
     assert tuple(image_axes(shape)[:2]) == axes
-    network, image = Conv(shape, 2, [8], "tanh", 1), torch.rand(1, *shape, requires_grad=True)
+    network, image = (
+        Conv(Image(shape), 0, 2, [8], "tanh", 1),
+        torch.rand(1, *shape, requires_grad=True),
+    )
     network(image)[0].sum().backward()
     assert image.grad.all() and network.dense[0].in_features <= 8192
 
@@ -110,7 +115,7 @@ def test_a_module_may_change_its_input_in_place(train):
 
 
 def test_the_order_of_channels_makes_no_difference():
-    last, first = (Conv(shape, 2, [8], "relu", 1) for shape in [(40, 44, 3), (3, 40, 44)])
+    last, first = (Conv(Image(shape), 0, 2, [8], "relu", 1) for shape in [(40, 44, 3), (3, 40, 44)])
     first.load_state_dict(last.state_dict())
     images = torch.rand(2, 40, 44, 3)
     torch.testing.assert_close(last(images), first(images.permute(0, 3, 1, 2)))
@@ -118,7 +123,8 @@ def test_the_order_of_channels_makes_no_difference():
 
 def test_a_channels_pixels_share_their_statistics():
     images = (np.random.default_rng(0).random((300, 5, 4, 2)) * [10, 250]).astype(np.uint8)
-    normaliser = Normaliser(1, 40, channel_of_each_value((5, 4, 2)))
+    env = SimpleNamespace(image=Image((5, 4, 2)), observation_size=40)
+    normaliser = Normaliser(1, 40, channel_of_each_value(env))
     normaliser.update(images.reshape(300, -1), Layout.of_runs(np.array([300])))
     np.testing.assert_allclose(normaliser.shift.reshape(20, 2), [images.mean((0, 1, 2))] * 20, 1e-5)
     np.testing.assert_allclose(
@@ -224,7 +230,8 @@ def test_a_torch_critic_on_large_images_is_the_same_on_any_number_of_cores(train
 
 def test_episodes_played_together_are_those_played_alone():
     together, alone = (
-        learner_for(f"{SPOT} net=conv env.stateless={word}") for word in ("true", "false")
+        learner_for(f"{SPOT} net=conv env.stateless={word} episodes_per_update=8")
+        for word in ("true", "false")
     )
     calls = []
     together.rollout._player.policy.network.inner._module.register_forward_hook(

@@ -258,7 +258,7 @@ def test_a_bad_number_stops_the_run_and_keeps_the_last_good_checkpoint(train, fa
 
 def test_an_exception_in_the_environment_keeps_its_traceback(command):
     errors = command(
-        "env=gym env.id=toys:Counter-v0 +env.kwargs.fault=exception cores=1 output_dir=run",
+        "env=gym env.id=toys:Counter-v0 +env.kwargs.fault=exception episodes=80 cores=1 output_dir=run",
         status=1,
     ).errors
     assert "toys.py" in errors and "ZeroDivisionError: the toy broke" in errors

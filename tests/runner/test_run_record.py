@@ -200,7 +200,13 @@ def test_a_typed_setting_takes_effect_or_is_refused(refusal, line, expected):
 
 
 def test_a_typed_null_takes_that_budget_away():
-    assert settings_for("env.id=Taxi-v4 updates=null").budget == {"steps": 500_000}
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/both.yaml").write_text(
+        "defaults: [general, _self_]\nbudget: {updates: 9}"
+    )
+    assert settings_for("--config-dir conf experiment=both updates=null").budget == {
+        "steps": 500_000
+    }
 
 
 def test_a_setting_may_be_idle_in_part_of_a_sweep(train):

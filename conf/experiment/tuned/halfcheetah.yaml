@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
-  - tuned/gym
+  - tuned/base
+  - /net: medium
   - _self_
 
 gamma: 0.95
@@ -12,4 +13,3 @@ batch:
   episodes_per_update: 2
 budget:
   steps: 1500000
-  updates: null

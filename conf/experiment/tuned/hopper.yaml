@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
-  - tuned/gym
+  - tuned/base
+  - /net: medium
   - _self_
 
 gamma: 0.998
@@ -14,4 +15,3 @@ batch:
   steps_per_update: 4000
 budget:
   steps: 1500000
-  updates: null

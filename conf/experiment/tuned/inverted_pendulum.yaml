@@ -1,10 +1,10 @@
 # @package _global_
 defaults:
-  - tuned/gym
+  - tuned/base
+  - /net: medium
   - _self_
 
 batch:
   episodes_per_update: 4
 budget:
   steps: 500000
-  updates: null

@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
-  - tuned/gym
+  - tuned/base
+  - /net: medium
   - _self_
 
 critic:
@@ -10,4 +11,3 @@ batch:
   steps_per_update: 2000
 budget:
   steps: 2000000
-  updates: null

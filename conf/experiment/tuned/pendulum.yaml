@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
-  - tuned/gym
+  - tuned/base
+  - /net: medium
   - _self_
 
 gamma: 0.97
@@ -8,4 +9,3 @@ batch:
   episodes_per_update: 16
 budget:
   steps: 3000000
-  updates: null

@@ -33,3 +33,6 @@ class Baseline(Composite):
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         """Learn from the batch that was just predicted, once its gradient has been taken."""
         return {}
+
+    def forget(self, shares: np.ndarray) -> None:
+        """The actions have shrunk, so earlier returns should keep only this share of their weight."""

@@ -10,7 +10,7 @@ from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
 from pgrun.kernels.link import inlined
 from pgrun.kernels.randomness import CRITIC_WEIGHTS, derived_seed
 from pgrun.policy.chunks import LARGE_OBSERVATION, Deferred
-from pgrun.policy.network import Architecture
+from pgrun.policy.network import TABLE, Architecture
 from pgrun.policy.normaliser import Normaliser
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
@@ -18,6 +18,9 @@ from pgrun.state import State, under, within
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 from pgrun.updates.per_step import step_through
+
+# A table has an entry for each state, so at the full rate it would learn each batch's luck by heart.
+_TABLE_RATE = 0.05
 
 
 @each_run
@@ -125,11 +128,14 @@ class Value(Baseline):
         # The policy's and the critic's steps do not depend on each other, and the loop waits for both.
         # Only the natural step stays in kernels long enough that the two do not fight over the GIL.
         self._learns_beside_policy = runs[0].update == "natural"
-        sees_time = self._critic.time_input and not self._critic.bootstrap
+        states = context.policy.states
+        sees_time = self._critic.time_input and not self._critic.bootstrap and not states
         self._inputs = CriticInputs(context.policy, sees_time, context.episode_limit)
-        self._rates = np.array([run.critic.lr for run in runs])
+        self._rates = np.array([run.critic.lr for run in runs]) * (_TABLE_RATE if states else 1)
+        self._part_steps = np.array([run.part_steps for run in runs])
 
         shape = Architecture([self._inputs.size, *self._critic.hidden, 1], "relu")
+        shape = Architecture([states, 1], TABLE) if states else shape
         initial = [shape.initial(derived_seed(run.seed, CRITIC_WEIGHTS), 0.0) for run in runs]
         self._network = context.backend.critic(shape, np.array(initial))
         if self._inputs.are_deferred:
@@ -169,6 +175,10 @@ class Value(Baseline):
         _loss(batch.layout, returns, shift, scale, before.outputs, losses)
         return {"critic_loss": losses[:, 0]}
 
+    def forget(self, shares: np.ndarray) -> None:
+        self.context.backend.threads.finish()
+        self._targets.forget(shares)
+
     def _objective(self, before: Evaluated, returns: np.ndarray, is_mean: bool) -> Objective:
         layout = before.batch.layout
         if self._critic.normalize_returns:
@@ -180,11 +190,12 @@ class Value(Baseline):
         whole = self._objective(before, returns, is_mean=True)
 
         def take_steps() -> None:
-            parts = self._minibatches(whole)
-            for step in range(self._critic.gradient_steps):
-                if part := parts[step % len(parts)]:
-                    outputs = before.outputs if part is whole and not step else part.outputs()
-                    self._optimiser.ascend(part.gradient(outputs), part.layout, self._rates)
+            for turn in whole.turns(self._part_steps):
+                minibatches = self._minibatches(whole if turn is None else whole.minibatch(turn))
+                for step in range(self._critic.gradient_steps):
+                    if own := minibatches[step % len(minibatches)]:
+                        outputs = before.outputs if own is whole and not step else own.outputs()
+                        self._optimiser.ascend(own.gradient(outputs), own.layout, self._rates)
 
         if self._learns_beside_policy and whole.is_compiled:
             self.context.backend.threads.start(take_steps)
@@ -195,10 +206,8 @@ class Value(Baseline):
         """A run's steps go to each in turn, so that each covers all its episodes evenly."""
         if (count := self._critic.minibatches) == 1:
             return [whole]
-        steps = whole.layout.steps
-        turns = (np.arange(steps.sum()) - (steps.cumsum() - steps).repeat(steps)) % count
-        used = range(min(count, self._critic.gradient_steps))
-        return [whole.minibatch(turns == turn) if turn < steps.max() else None for turn in used]
+        turns, used = whole.layout.places % count, range(min(count, self._critic.gradient_steps))
+        return [whole.minibatch(turns == turn) if turn <= turns.max() else None for turn in used]
 
     def state(self) -> State:
         return (

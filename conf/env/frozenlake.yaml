@@ -1,0 +1,1 @@
+id: FrozenLake8x8-v1

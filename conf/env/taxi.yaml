@@ -1,0 +1,2 @@
+id: Taxi-v4
+action_mask: true
