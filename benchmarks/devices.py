@@ -5,7 +5,7 @@ import sys
 
 from timing import time_pgrun
 
-PIXELS = "env=gym env.id=pixels:Pixels-v0 env.stateless=true"
+PIXELS = "env=gym env.id=pixels:Pixels-v0 env.stateless=true episodes_per_update=8"
 DENSE = "experiment=plain env=pendulum episodes_per_update=32"
 ON_EACH_DEVICE = [
     "env=cartpole gamma=0.98",

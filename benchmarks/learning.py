@@ -14,6 +14,14 @@ RECIPES = {
     "env=acrobot": 10,
     "env=pendulum": 10,
     "env=corridor": 10,
+    "env=frozenlake": 10,
+    "env=cliffwalking": 10,
+    "env=taxi": 10,
+    "env=mountaincar": 10,
+    "env=gym env.id=FrozenLake8x8-v1": 10,
+    "env=gym env.id=CliffWalking-v1": 10,
+    "env=gym env.id=Taxi-v4": 10,
+    "env=gym env.id=Pendulum-v1": 10,
     "experiment=corridor": 100,
     "experiment=corridor lr=6.103515625e-5": 100,
     "experiment=corridor_baseline": 200,
@@ -47,9 +55,10 @@ def main() -> None:
         threshold = runs[0].config["env"]["solved_at"]
         solved = "" if threshold is None else f"{(finals >= threshold).sum()} reach {threshold:g}, "
         print(
-            f"{line}: median {np.median(finals):.1f} ({finals.min():.1f} to {finals.max():.1f}), "
+            f"{line}: median {np.median(finals):.4g} ({finals.min():.4g} to {finals.max():.4g}), "
             f"{seeds} seeds, {solved}"
-            f"{np.median([run.steps for run in runs]):,.0f} steps",
+            f"{np.median([run.steps for run in runs]):,.0f} steps, "
+            f"warnings: {[warning['kind'] for run in runs for warning in run.warnings]}",
             flush=True,
         )
         if "textbook" in line:

@@ -15,7 +15,7 @@ import pgrun
 
 SWEEP = "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2"
 NATURAL = "experiment=natural env=hopper critic.bootstrap=true steps=100000"
-IMAGES = "env=gym env.id=pixels:Pixels-v0 env.stateless=true updates=3"
+IMAGES = "env=gym env.id=pixels:Pixels-v0 env.stateless=true updates=3 episodes_per_update=8"
 
 
 def share_inside_the_environment(line: str) -> float:

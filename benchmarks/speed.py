@@ -32,7 +32,7 @@ class Row:
 
 
 TEXTBOOK, JAX = "experiment=textbook", "jax_reinforce.py"
-IMAGES = "env=gym env.id=pixels:Pixels-v0 env.stateless=true steps=24000"
+IMAGES = "env=gym env.id=pixels:Pixels-v0 env.stateless=true steps=24000 episodes_per_update=8"
 A2C = "sb3_zoo.py a2c pixels:Pixels-v0 --steps 24000"
 TABLE = "env=gym env.id={} num_seeds=8 episodes_per_update=32 steps=20000"
 ROWS = {

@@ -52,7 +52,7 @@ RULES = {
     "clipped": f"{ACROBOT} experiment=clipped",
 }
 DENSE = "net.hidden=[48,40]"
-PIXELS = "env=gym env.id=pixels:Pixels-v0 env.stateless=true env.max_episode_steps=90"
+PIXELS = "env=gym env.id=pixels:Pixels-v0 env.stateless=true env.max_episode_steps=90 episodes_per_update=8"
 PLAIN = f"{ACROBOT} experiment=plain {DENSE}"
 JOBS = {
     **{f"dense, {rule}": (f"{line} {DENSE}", 100_000) for rule, line in RULES.items()},

@@ -9,7 +9,7 @@ from helpers import ROOT
 def test_the_tutorials_environment_learns_with_the_tutorials_command(train):
     page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    (arguments,) = re.findall(r"^pgrun (env=gym .*)", page, re.MULTILINE)
+    (arguments,) = re.findall(r"^pgrun (env.id=.*)", page, re.MULTILINE)
     Path("thermostat.py").write_text(code)
 
     (run,) = train(re.sub(r"\bepisodes=\d+", "episodes=240", arguments))

@@ -1,4 +1,4 @@
-"""Six more tasks, on which no recipe was tuned. `python held_out_tasks.py` prints their MARKS."""
+"""More tasks. No recipe was tuned on any but Bidding. `python held_out_tasks.py` prints their MARKS."""
 
 import math
 
@@ -14,6 +14,7 @@ MARKS = {
     "Dosing": (-0.04125, -0.0009393),
     "Engines": (-9191, -2419),
     "Rota": (-1.623e04, -6701),
+    "Adverts": (1596, 2.156e04),
 }
 
 
@@ -158,7 +159,33 @@ class Rota(gym.Env):
         return np.clip(np.round((self.calls + self.waiting) / 4), 0, 8).astype(int)
 
 
-TASKS = [Greenhouse, Bidding, Junction, Dosing, Engines, Rota]
+class Adverts(gym.Env):
+    """Spend any sum on two channels each month. Fame fades, and sales grow with its square root."""
+
+    observation_space = spaces.Box(0, np.inf, (3,))
+    action_space = spaces.Box(0.0, np.inf, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.month, self.fame, self.market = 0, np.zeros(2), self.np_random.uniform(20, 60)
+        return floats(self.market, *self.fame), {}
+
+    def step(self, action):
+        self.month, self.fame = self.month + 1, 0.5 * self.fame + action
+        sales = self.market * (np.sqrt(self.fame) @ [1.0, 0.3]) * self.np_random.uniform(0.7, 1.3)
+        return (
+            floats(self.market, *self.fame),
+            float(sales - action.sum()),
+            False,
+            self.month == 24,
+            {},
+        )
+
+    def rule(self):
+        return floats(*np.maximum((self.market * np.array([1.0, 0.3])) ** 2 - 0.5 * self.fame, 0))
+
+
+TASKS = [Greenhouse, Bidding, Junction, Dosing, Engines, Rota, Adverts]
 for task in TASKS:
     gym.register(f"{task.__name__}-v0", task)
 

@@ -56,6 +56,13 @@ class Actions:
         is_bounded = own["high"] - own["low"] < _ABSURD_RANGE
         return np.where(is_bounded, 1 / own["scale"].clip(1), 0), np.where(is_bounded, 1, np.inf)
 
+    def bounds_of_draws(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each dimension, the draws beyond which an action is clipped."""
+        own = self.mapping[len(self.options) :]
+        return (own["low"] - own["centre"]) / own["scale"], (own["high"] - own["centre"]) / own[
+            "scale"
+        ]
+
     def measure_from_zero(self) -> np.ndarray:
         """Move each centre to the allowed value nearest to 0. Gives the draws of the ranges' middles."""
         own = self.mapping[len(self.options) :]

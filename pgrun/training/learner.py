@@ -128,7 +128,7 @@ class Learner(Composite):
             step = self._scale.measure(part, own_outputs, rates) if self._scale else None
             metrics.append(self.rule.update(part, own_gradient, rates, self.counters.updates))
             if self._scale and step:
-                self._scale.take(step.u)
+                self._scale.take(step)
                 self.policy.normaliser.forget(step.memory)
                 self.estimator.baseline.forget(step.memory)
         if (

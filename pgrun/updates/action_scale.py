@@ -20,10 +20,17 @@ from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 
 _MOST_STDS, _LOG_STD_UNIT, _FORGETTING = 4, 3, 6
+_LEAST_STD = 0.2  # of the actions' size
 
 
 class Step(NamedTuple):
-    u: np.ndarray  # [runs, dimensions]
+    """The first three are [runs, dimensions]."""
+
+    u: np.ndarray
+    shift: (
+        np.ndarray
+    )  # of means that have all left the bounds, where no action would tell them anything
+    least_std: np.ndarray  # a σ that is tiny beside the action would hide the slope of its scale
     # Observations and returns from when the actions were far larger would swamp later ones. So where
     # the scale clearly shrinks, a run's running moments keep only this share of their weight.
     memory: np.ndarray
@@ -33,7 +40,7 @@ class Step(NamedTuple):
 def scale_slopes(
     actions: PerStep, outputs: PerStep, weights: PerStep, bonus: PerRun[float], sums: PerRun
 ) -> None:
-    """For each dimension: Σ x, Σ x², the Fisher information of u, and the mean square of a.
+    """For each dimension: Σ x, Σ x², the Fisher information of u, the mean square of a, and μ's range.
 
     x = w ∂log π(a)/∂u + β is a step's share of the objective's slope.
     """
@@ -47,6 +54,8 @@ def scale_slopes(
             sums[1, dim] += x * x
             sums[2, dim] += ((mean * per_std) ** 2 + 2) / len(weights)
             sums[3, dim] += action * action / len(weights)
+            sums[4, dim] = min(sums[4, dim], mean) if step else mean
+            sums[5, dim] = max(sums[5, dim], mean) if step else mean
 
 
 class ActionScale:
@@ -55,28 +64,39 @@ class ActionScale:
     def __init__(self, runs: Sequence[Settings], policy: Policy, optimiser: Optimiser) -> None:
         self._parameters, self._units = policy.network.parameters, optimiser.arrays.units
         self._head, self._log_std = policy.places_of_means(), policy.places_of_log_std()
-        self._per_rate = np.array([[(run.action_scale_lr or 0) / run.lr] for run in runs])
-        self._least, self._most = policy.actions.scale_limits()
+        self._lr, self._actions = np.array([[run.lr] for run in runs]), policy.actions
+        self._scale_lr = np.array([[run.action_scale_lr] for run in runs])
         self._units[:, self._log_std] = _LOG_STD_UNIT
 
     def measure(self, objective: Objective, outputs: np.ndarray, rates: np.ndarray) -> Step:
         """Also sets the units in which the means take their own next step."""
-        terms, sums = objective.terms, np.zeros((len(rates), 4, len(self._log_std)))
+        terms, sums = objective.terms, np.zeros((len(rates), 6, len(self._log_std)))
         scale_slopes(
             objective.layout, terms.actions, outputs, terms.weights, terms.entropy_bonus, sums
         )
-        slope, squares, fisher, mean_square = sums.transpose(1, 0, 2)
+        slope, squares, fisher, mean_square, lowest, highest = sums.transpose(1, 0, 2)
         size, std = np.sqrt(mean_square), np.exp(self._parameters[:, self._log_std])
+        (least, most), decay = self._actions.scale_limits(), rates[:, None] / self._lr
         # A mean that moved by many σ at a time would leave behind all that the batch had tried.
-        units = np.minimum(size, _MOST_STDS * std).clip(self._least, self._most)
+        units = np.minimum(size, _MOST_STDS * std).clip(least, most)
         self._units[:, self._head] = units[..., None]
 
         z = np.nan_to_num(slope / np.sqrt(squares))  # the slope in standard errors
-        has_room = np.where(z > 0, size < self._most, size > self._least)
-        is_free = has_room & (self._least < self._most)
-        u = np.where(is_free, self._per_rate * rates[:, None] * z / np.sqrt(fisher), 0)
-        return Step(u, np.exp(_FORGETTING * np.where(z < -2, u, 0).mean(1)))
+        has_room = np.where(z > 0, size < most, size > least)
+        is_free = has_room & (least < most)
+        u = np.where(is_free, self._scale_lr * decay * z / np.sqrt(fisher), 0)
+        low, high = self._actions.bounds_of_draws()
+        shift = (low - std - highest).clip(min=0) + (high + std - lowest).clip(max=0)
+        least_std = _LEAST_STD * np.minimum(size, most) * decay
+        has_played = objective.layout.counts[:, None] > 0
+        return Step(
+            u, shift * has_played, least_std, np.exp(_FORGETTING * np.where(z < -2, u, 0).mean(1))
+        )
 
-    def take(self, u: np.ndarray) -> None:
-        self._parameters[:, self._head] *= np.exp(u)[..., None]
-        self._parameters[:, self._log_std] += u
+    @np.errstate(divide="ignore")
+    def take(self, step: Step) -> None:
+        parameters = self._parameters
+        parameters[:, self._head[:, -1]] += step.shift
+        parameters[:, self._head] *= np.exp(step.u)[..., None]
+        log_std = np.maximum(parameters[:, self._log_std], np.log(step.least_std))
+        parameters[:, self._log_std] = log_std + step.u
