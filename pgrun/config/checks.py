@@ -52,6 +52,10 @@ def check(settings: Settings, env: EnvFacts) -> None:
             f"baseline=linear takes observations of up to {MAX_LINEAR_OBSERVATION_SIZE} numbers, "
             f"and these have {env.observation_size}. Use baseline=value."
         )
+    if settings.baseline.name == "linear" and env.states:
+        raise UsageError(
+            "baseline=linear needs a vector, which net=table lacks. Use baseline=value."
+        )
     if settings.init.bias is not None and len(settings.init.bias) != env.actions.outputs:
         raise UsageError(
             f"init.bias needs one number for each of the policy's {env.actions.outputs} outputs. "

@@ -34,19 +34,14 @@ FAULT, WARNING = "Fault", "Warning"
 _RANDOM = Rule.of("random")
 # A rule plays until it passes any of these, but at least its least number of episodes.
 _MOST_EPISODES, _MOST_VALUES, _MOST_SECONDS = 1000, 10**7, 1.0
-_LEAST_TO_COMPARE = 20
+_LEAST_TO_COMPARE, _ENDLESS = 20, 100_000
 
-_UNREPEATABLE = (
-    "The same seed and actions gave different results. Draw random numbers from self.np_random, and "
-    "set all state in reset."
-)
 # Gymnasium's complaints, in plain words. None is for those that make no difference to pgrun.
 _COMPLAINTS = {
     r"infinity|symmetric and normalized|unwrapped version|unconventional shape": None,
     r"low and high|maximum and minimum|not `np.uint8`|not in \[0, 255\]|share an object": None,
-    r"super\(\).reset|random number generator": "Call super().reset(seed=seed) in reset, and draw "
-    "random numbers from self.np_random.",
-    r"not equivalent|not equal|[dD]eterministic": _UNREPEATABLE,
+    # pgrun seeds more generators than the checker does, and tests for itself whether episodes repeat.
+    r"super\(\).reset|random number generator|not equivalent|not equal|[dD]eterministic": None,
     r"not within the observation space|not in the observation space": "An observation is not in "
     "observation_space. Check its bounds, shape and dtype.",
 }
@@ -102,10 +97,8 @@ def check(command: Command, same_as: str | None) -> bool:
     ours = Subject(run.settings, envs(run.settings.env, run.variables))
     lines = _examine(ours)
     if same_as:
-        other = replace(run.settings.env, id=same_as)
-        lines = _compare(
-            ours, Subject(replace(run.settings, env=other), envs(other, run.variables))
-        )
+        has_typed_limit = any(one.key == "env.max_episode_steps" for one in command.overrides)
+        lines = _compare(ours, _original(ours, same_as, has_typed_limit, envs))
     with with_variables(run.variables):
         say(titled("Environment", str(run.settings.env.id)))
         found = list(dict.fromkeys(_until_it_fails(lines)))
@@ -114,6 +107,21 @@ def check(command: Command, same_as: str | None) -> bool:
     faults = sum(line.title == FAULT for line in found)
     say(titled("Verdict", f"{counted(faults, 'fault')} to fix." if faults else "No fault found."))
     return not faults
+
+
+def _original(port: Subject, env_id: str, has_typed_limit: bool, envs: EnvCatalogue) -> Subject:
+    """With the port's arguments, and its limit too unless the original registers one."""
+    ours, theirs = (str(one).rpartition(":")[2] for one in (port.settings.env.id, env_id))
+    if ours == theirs and not theirs.isidentifier():
+        raise UsageError(f"Both are registered as {theirs}, so one replaces the other. Rename one.")
+    if ":" in env_id and ours.startswith(f"{theirs}-v"):
+        env_id += "()"  # or Gymnasium would take that name for the port's id
+    limit = port.env.max_episode_steps
+    settings = replace(
+        port.settings.env, id=env_id, max_episode_steps=limit if has_typed_limit else None
+    )
+    original = Subject(replace(port.settings, env=settings), envs(settings))
+    return original.limited_to(limit) if limit else original
 
 
 def _until_it_fails(lines: Iterator[Line]) -> Iterator[Line]:
@@ -127,6 +135,11 @@ def _until_it_fails(lines: Iterator[Line]) -> Iterator[Line]:
 
 
 def _examine(subject: Subject) -> Iterator[Line]:
+    with subject.limited_to(_ENDLESS).player() as player:
+        if not subject.env.max_episode_steps and len(player.play(0).t) == _ENDLESS:
+            raise UsageError(
+                f"An episode had not ended after {_ENDLESS:,} steps. Set env.max_episode_steps."
+            )
     episodes = subject.play(_RANDOM, least=3)
     played = {_RANDOM.name: episodes}
     limit = max(1000, 10 * max(len(episode.t) for episode in episodes))
@@ -142,7 +155,10 @@ def _examine(subject: Subject) -> Iterator[Line]:
     yield from _of_values(subject.env, episodes, [one for some in played.values() for one in some])
     yield Line("Speed", _speed(subject))
     if not subject.replays(episodes, 0):
-        yield Line(FAULT, _UNREPEATABLE)
+        yield Line(
+            FAULT,
+            "The same seed and actions gave different results. Draw random numbers from self.np_random.",
+        )
     elif all(subject.replays(episodes, index) for index in (1, 2, len(episodes) - 1)):
         yield Line(
             "Repeats", "Each episode depended only on its seed, so env.stateless=true would hold."
@@ -193,7 +209,7 @@ def _of_values(env: EnvFacts, at_random: list[Batch], episodes: list[Batch]) -> 
                 FAULT, f"{name} was {bad[0]}. Training stops at any value that is not finite."
             )
             return
-    yield from (Line(FAULT, finding.text) for finding in verdict.of_episodes(batch))
+    yield from (Line(WARNING, finding.text) for finding in verdict.of_episodes(batch))
     lows, highs = seen.min(0), seen.max(0)
     yield from (Line(WARNING, one.text) for one in verdict.constant_inputs(lows == highs, env))
     if not np.ptp(batch.episode_returns):

@@ -121,6 +121,8 @@ def _completed(settings: Settings, env: EnvFacts, tree: Tree) -> Settings:
         raise UsageError(
             "net=table needs a Discrete observation, and has no hidden layers. Use net=medium."
         )
+    if not env.actions.continuous:
+        settings = replace(settings, action_scale_lr=None)
     if is_table:
         settings = replace(settings, normalize_observations=False)
     return replace(settings, env=replace(env.completing(settings.env), as_index=is_table), net=net)
@@ -130,11 +132,11 @@ def _without_effect(
     overrides: Sequence[Override], settings: Settings, env: EnvFacts
 ) -> dict[str, str]:
     """The typed settings that this job would ignore, each with the reason and the fix."""
-    unused = settings.unused | (
-        {}
-        if env.actions.continuous
-        else dict.fromkeys(("init.std", "action_scale_lr"), "discrete actions")
-    )
+    unused = settings.unused
+    if env.actions.continuous:
+        unused = {"table_decay": "continuous actions"} | unused
+    else:
+        unused = unused | dict.fromkeys(("init.std", "action_scale_lr"), "discrete actions")
     typed: Values = {}
     for override in overrides:
         typed |= leaves(override.key, override.value)

@@ -198,8 +198,9 @@ def _variants(
         weights=Plugin(),
         critic=replace(settings.critic, gae_lambda=1.0, bootstrap=False),
     )
+    suits_linear = observation_size <= MAX_LINEAR_OBSERVATION_SIZE and not settings.env.as_index
     for name in reversed(BASELINES):
-        if name != "linear" or observation_size <= MAX_LINEAR_OBSERVATION_SIZE:
+        if name != "linear" or suits_linear:
             yield name, replace(bare, baseline=BaselineSettings(name=name)), RETURNS[::-1]  # type: ignore[arg-type]
     if settings.baseline.target:
         yield settings.baseline.target, bare, RETURNS

@@ -131,9 +131,8 @@ class Learner(Composite):
                 self._scale.take(step)
                 self.policy.normaliser.forget(step.memory)
                 self.estimator.baseline.forget(step.memory)
-        if (
-            self.policy.states
-        ):  # it fades faster than the steps do, so that the last policy is sharp
+        if self.policy.states and not self.policy.actions.continuous:
+            # It fades faster than the steps do, so that the last policy is sharp.
             decay = self.settings.table_decay * (rates / self._lr) ** 2 * (whole.layout.counts > 0)
             self.policy.network.parameters *= 1 - decay[:, None]
         return metrics[0]

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from pgrun.config.schema import SUCCESS, Settings
 from pgrun.envs.catalogue import EnvFacts
+from pgrun.envs.observations import leaves_of
 from pgrun.policy.normaliser import CONSTANT_FOR, COUNT
 from pgrun.rollout.batch import Batch
 from pgrun.store.checkpoint import KeptPolicy
@@ -41,6 +43,11 @@ ONE_STEP = Finding(
 
 def constant_inputs(is_constant: np.ndarray, env: EnvFacts) -> Iterator[Finding]:
     """A lone constant stands for no observation, and an image may well have a border."""
+    start, is_constant = 0, is_constant.copy()
+    for _, leaf in leaves_of(env.observation_space):
+        flags = is_constant[start : (start := start + spaces.flatdim(leaf))]
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):  # not every value need occur
+            flags[:] = flags.all()
     if is_constant.any() and len(is_constant) > 1 and not env.image:
         places = [*map(str, is_constant.nonzero()[0])]
         listed = ", ".join(places[:8]) + ", …" * (len(places) > 8)
@@ -94,6 +101,11 @@ class Verdict(NamedTuple):
         return self.latest.select(episodes, counts[self.row, None])
 
     @property
+    def _may_have_bugs(self) -> bool:
+        is_ours = str(self.settings.env.id).startswith("pgrun")
+        return not (is_ours or self.learner.env.is_gymnasium_only)
+
+    @property
     def _score(self) -> float:
         return self.summary.final_return or 0.0
 
@@ -110,7 +122,7 @@ class Verdict(NamedTuple):
 
     def _of_environment(self, batch: Batch | None) -> Iterator[Finding]:
         env, own = self.learner.env, self.learner.counters.table[self.row]
-        if env.is_gymnasium_only or not batch:
+        if not self._may_have_bugs or not batch:
             return
         if own["steps"] >= 10 * _FEW_STEPS:
             moments = self.learner.policy.normaliser.moments[self.row]
@@ -123,7 +135,7 @@ class Verdict(NamedTuple):
     def _quitting(self, batch: Batch) -> Iterator[Finding]:
         """Costs for each step fall if an agent nears its goal, but not if it has found a way out."""
         env, own = self.learner.env, self.learner.counters.table[self.row]
-        if env.is_gymnasium_only or not own["first_steps"] or batch.rewards.max() > 0:
+        if not self._may_have_bugs or not own["first_steps"] or batch.rewards.max() > 0:
             return
         successes = batch.info[:, env.info_keys.index(SUCCESS)] if SUCCESS in env.info_keys else 0
         first_length, length = own["first_steps"] / own["first_episodes"], batch.lengths.mean()
@@ -138,7 +150,8 @@ class Verdict(NamedTuple):
 
     def _of_progress(self) -> Iterator[Finding]:
         summary, score, first = self.summary, self._score, self.summary.first_return
-        parts = summary.steps // (self.settings.part_steps or math.inf)
+        is_split = self.settings.part_steps and not self.learner.policy.network.has_memory
+        parts = summary.steps // self.settings.part_steps if is_split else 0
         if max(summary.updates, parts) < _FEW_UPDATES and self.settings.update != "per_step":
             yield Finding(
                 "few_updates",
@@ -158,10 +171,15 @@ class Verdict(NamedTuple):
                 "again with a smaller lr.",
             )
         elif gain <= 2 * self._noise(self.learner.counters.table[self.row]["first_episodes"]):
+            advice = (
+                "It may have been as good as this recipe can make it. If not, try a larger budget."
+                if self.settings.init.origin
+                else "Check that the observation holds what a good choice needs, run pgrun check, or "
+                "try experiment=clipped."
+            )
             yield Finding(
                 "no_gain",
-                f"The return is not clearly above the first policy's {number(first)}. Check that the "
-                "observation holds what a good choice needs, run pgrun check, or try experiment=clipped.",
+                f"The return is not clearly above the first policy's {number(first)}. {advice}",
             )
         elif (earlier := self._at_three_quarters()) and score - (earlier.score or 0.0) > max(
             gain / 5, 3 * self._noise(earlier.scored_episodes)

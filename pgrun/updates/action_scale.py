@@ -20,7 +20,8 @@ from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 
 _MOST_STDS, _LOG_STD_UNIT, _FORGETTING = 4, 3, 6
-_LEAST_STD = 0.2  # of the actions' size
+# The floor under σ, as a share of the actions' size, and how fast σ rises to it, as a multiple of lr.
+_LEAST_STD, _RISE = 0.2, 10
 
 
 class Step(NamedTuple):
@@ -88,6 +89,7 @@ class ActionScale:
         low, high = self._actions.bounds_of_draws()
         shift = (low - std - highest).clip(min=0) + (high + std - lowest).clip(max=0)
         least_std = _LEAST_STD * np.minimum(size, most) * decay
+        least_std = np.minimum(least_std, std * np.exp(_RISE * rates[:, None]))
         has_played = objective.layout.counts[:, None] > 0
         return Step(
             u, shift * has_played, least_std, np.exp(_FORGETTING * np.where(z < -2, u, 0).mean(1))

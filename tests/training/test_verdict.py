@@ -1,11 +1,14 @@
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from helpers import summary
 
 from pgrun.training import loop
+from pgrun.training.verdict import constant_inputs
 
 LIFT = "env.id=errands:Lift steps=16000 cores=1"
 
@@ -89,3 +92,10 @@ def test_the_figure_shows_the_start_and_the_lengths(command, monkeypatch):
     above, below = drawn[0].axes
     assert Path("run/returns.png").exists() and set(below.lines[0].get_ydata().round(3)) == {200}
     assert above.lines[-1].get_ydata()[0] == summary("run")["first_return"]
+
+
+def test_a_value_of_a_discrete_part_need_not_occur():
+    space = spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2), spaces.Box(0, 1, (2,))])
+    env = SimpleNamespace(observation_space=space, image=None)
+    (finding,) = constant_inputs(np.array([0, 0, 1, 1, 1, 0, 1], bool), env)
+    assert "3, 4, 6)" in finding.text

@@ -94,6 +94,13 @@ def test_seeds_with_long_batches_train_together_as_they_do_alone(train):
     assert_same_run(train(f"{line} num_seeds=3")[2].directory, train(f"{line} seed=2")[0].directory)
 
 
+def test_a_gentle_fine_tuning_keeps_a_precise_policy(train):
+    line = f"{DOSE} +env.kwargs.high=100 steps_per_update=100 gamma=0"
+    (first,) = train(f"{line} steps=40000")
+    (second,) = train(f"{line} steps=3000 lr=1e-5 action_scale_lr=1e-3 init.from={first.directory}")
+    assert second.final_return > first.final_return - 0.3 > -2
+
+
 def test_a_learned_scale_resumes_exactly(train, command):
     line = f"{DOSE} +env.kwargs.high=1e3 lr_decay=false steps_per_update=100"
     train(f"{line} updates=10 output_dir=run")
