@@ -135,7 +135,7 @@ class Learner(Composite):
             # It fades faster than the steps do, so that the last policy is sharp.
             decay = self.settings.table_decay * (rates / self._lr) ** 2 * (whole.layout.counts > 0)
             self.policy.network.parameters *= 1 - decay[:, None]
-        return metrics[0]
+        return metrics[0] if metrics else {}  # a broken policy has no part to learn from
 
     def evaluate_where_due(self, batch: Batch) -> np.ndarray:
         """The mean return of fresh episodes if `batch` passed a multiple of `eval_every`, else NaN."""
