@@ -1,5 +1,7 @@
 """Small tasks in awkward shapes, and with the mistakes that people make."""
 
+import random
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -16,7 +18,7 @@ class Lift(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        rng = np.random.default_rng() if self.bug == "unseeded" else self.np_random
+        rng = random.SystemRandom() if self.bug == "unseeded" else self.np_random
         self.floor, self.call = 0, rng.choice([-1, 1]) * rng.uniform(2, 3)
         self.clock *= self.bug == "clock"
         self.trips += 1

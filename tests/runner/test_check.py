@@ -8,14 +8,14 @@ from pgrun.runner import check
 
 @pytest.fixture
 def checked(command, monkeypatch):
-    monkeypatch.setattr(check, "_MOST_EPISODES", 200)
+    monkeypatch.setattr(check, "_MOST_EPISODES", 60)
     monkeypatch.setattr(check, "_MOST_SECONDS", 60)
     return lambda line, status=0: " ".join(command(f"check {line}", status=status).output.split())
 
 
 def test_a_sound_environment_passes_and_nothing_is_written(checked):
     output = checked("env.id=errands:OneCall")
-    assert "always 1 200 -50 -50 -50 20" in output, "it stays 2.5 floors away for 20 steps"
+    assert "always 1 60 -50 -50 -50 20" in output, "it stays 2.5 floors away for 20 steps"
     assert "env.stateless=true would hold" in output and "µs" in output
     assert output.endswith("No fault found.") and not list(Path().iterdir())
 

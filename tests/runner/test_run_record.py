@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import yaml
 from everyday import Base
-from helpers import assert_same_run, csv_rows, settings_for, shell, summary
+from helpers import assert_same_run, csv_rows, shell, summary
 
 import pgrun
 from pgrun.envs.making import id_for
@@ -199,14 +199,15 @@ def test_a_typed_setting_takes_effect_or_is_refused(refusal, line, expected):
     assert expected in refusal(line)
 
 
-def test_a_typed_null_takes_that_budget_away():
+def test_a_typed_null_takes_that_budget_away(command):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/both.yaml").write_text(
         "defaults: [general, _self_]\nbudget: {updates: 9}"
     )
-    assert settings_for("--config-dir conf experiment=both updates=null").budget == {
-        "steps": 500_000
-    }
+    line = "--config-dir conf --cfg job experiment=both"
+    assert "\nupdates: 9\n" in command(line).output
+    shown = command(f"{line} updates=null").output
+    assert "\nupdates: null\n" in shown and "\nsteps: 500000\n" in shown
 
 
 def test_a_setting_may_be_idle_in_part_of_a_sweep(train):

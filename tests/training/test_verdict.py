@@ -47,7 +47,10 @@ def test_each_bug_is_named(train, bug, expected):
         (f"{LIFT} lr=1e-8", "no_gain"),
         (f"{LIFT} steps_per_update=2000", "few_updates"),
         ("env=cartpole episodes=800 lr=6e-4 lr_decay=false", "still_improving"),
-        ("env.id=errands:Dose +env.kwargs.unit=5 steps=16000 cores=1", "action_at_bound"),
+        (
+            "env.id=errands:Dose +env.kwargs.unit=5 +env.kwargs.high=1 steps=16000 lr=0.03 cores=1",
+            "action_at_bound",
+        ),
     ],
 )
 def test_each_kind_of_poor_training_is_named(train, line, expected):

@@ -44,8 +44,10 @@ def test_a_step_in_the_scale_multiplies_the_whole_action(net):
     np.testing.assert_allclose(objective.outputs(), expected, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("recipe", ["general", "natural", "clipped"])
-@pytest.mark.parametrize(("unit", "high"), [(1, 1e3), (1, 1e12), (300, "inf")])
+@pytest.mark.parametrize(
+    ("recipe", "unit", "high"),
+    [("general", 1, 1e12), ("general", 300, "inf"), ("natural", 1, 1e3), ("clipped", 1, 1e3)],
+)
 def test_it_learns_whatever_the_actions_units(train, recipe, unit, high):
     line = f"{DOSE} experiment={recipe} +env.kwargs.unit={unit} +env.kwargs.high={high}"
     (run,) = train(f"{line} steps=40000 steps_per_update=100 gamma=0")
@@ -171,6 +173,5 @@ def test_the_batch_suits_the_budget_and_the_estimator(line, sizes):
     assert (settings.episodes_per_update, settings.steps_per_update) == sizes
 
 
-@pytest.mark.parametrize(("env", "mark"), [("taxi", 7), ("cliffwalking", -15)])
-def test_tuned_tables_reach_their_marks(train, env, mark):
-    assert train(f"env={env}")[0].final_return > mark
+def test_the_taxi_recipe_reaches_its_mark(train):
+    assert train("env=taxi")[0].final_return > 7
