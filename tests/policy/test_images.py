@@ -155,13 +155,15 @@ def test_conv_refuses_flat_observations(refusal):
 )
 def test_the_general_recipe_learns_from_images_on_any_scale(train, kwargs):
     (run,) = train(
-        f"{SPOT} +env.kwargs={{{kwargs}}} net=conv net.hidden=[32] gamma=0 updates=80 cores=1"
+        f"{SPOT} +env.kwargs={{{kwargs}}} net=conv net.hidden=[32] gamma=0 updates=80 episodes_per_update=8 cores=1"
     )
     assert run.final_return > 2.7
 
 
 def test_a_conv_policy_loads_and_exports(train, command):
-    train(f"{SPOT} net=conv net.hidden=[32] gamma=0 updates=80 cores=1 output_dir=run")
+    train(
+        f"{SPOT} net=conv net.hidden=[32] gamma=0 updates=80 episodes_per_update=8 cores=1 output_dir=run"
+    )
     command("export run --output policy.pt2 --greedy --trust")
     command("variance run --batches 10 --batch-size 2 --trust")
     env, policy, exported = (

@@ -48,7 +48,7 @@ def test_each_bug_is_named(train, bug, expected):
         (f"{LIFT} steps_per_update=2000", "few_updates"),
         ("env=cartpole episodes=800 lr=6e-4 lr_decay=false", "still_improving"),
         (
-            "env.id=errands:Dose +env.kwargs.unit=5 +env.kwargs.high=1 steps=16000 lr=0.03 cores=1",
+            "env.id=errands:Dose init.bias=[9] action_scale_lr=null steps=2000 steps_per_update=200 cores=1",
             "action_at_bound",
         ),
     ],
