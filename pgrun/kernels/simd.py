@@ -1,137 +1,220 @@
-"""Arithmetic on 16 float32 values at once, held in registers.
+"""The innermost loops of matrix products, on 16 float32 values at once, held in registers.
 
-Numba vectorises loops but keeps their sums in memory, which costs small matrix products most of
-their speed. LLVM maps these operations onto whichever SIMD instructions the processor has.
+Numba vectorises loops but keeps their sums in memory, which costs small products most of their
+speed. So these are spelled out for LLVM, which maps them onto the processor's SIMD instructions.
 """
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
 
 LANES = 16
 
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+# What is done to each sum before it is stored. Adding SLOPE to an activation multiplies the sum by
+# that activation's derivative, which is read from the activation's output.
+IDENTITY, RELU, TANH = 0, 1, 2
+SLOPE = 2
+
+# Lambert's continued fraction tanh x = x/(1 + x²/(3 + x²/(5 + … x²/25))) as x P(x²)/Q(x²).
+# Clamped at 8, it is within 4e-7 of tanh in float32.
+_TANH_P = (1.0, 4095.0, 2552550.0, 523783260.0, 41247931725.0, 1159525191825.0, 7905853580625.0)
+_TANH_Q = (
+    91.0, 120120.0, 41351310.0, 5237832600.0, 252070693875.0, 3794809718700.0, 7905853580625.0,
+)  # fmt: skip
+_TANH_SATURATES = 8.0
+
+_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
 
 
 class Matrix(NamedTuple):
-    """A view of a flat array. A stride of 0 repeats a row or a column."""
+    """Of float32. A stride of 0 repeats a row or a column."""
 
-    array: np.ndarray
-    offset: int
+    address: int
     row_stride: int
     column_stride: int
 
 
-class _LanesType(types.Type):
-    pass
+class Product(NamedTuple):
+    """out = finish(start + left @ right). `columns` is a multiple of LANES."""
+
+    out: Matrix
+    start: Matrix
+    left: Matrix
+    right: Matrix
+    activated: Matrix  # for a SLOPE
+    rows: int
+    inner: int
+    columns: int
+    finish: int
 
 
-_lanes = _LanesType("pgrun_lanes")
+class _Lanes:
+    """Writes vector instructions."""
+
+    def __init__(self, builder: Any) -> None:
+        self.ops = builder
+
+    def _at(self, matrix: Any, row: Any, column: Any) -> Any:
+        ops = self.ops
+        address, down, across = cgutils.unpack_tuple(ops, matrix)
+        first = ops.inttoptr(address, ir.FloatType().as_pointer())
+        return ops.gep(first, [ops.add(ops.mul(row, down), ops.mul(column, across))], inbounds=True)
+
+    def load(self, *place: Any) -> Any:
+        return self.ops.load(self.ops.bitcast(self._at(*place), _VECTOR.as_pointer()), align=4)
+
+    def load_repeated(self, *place: Any) -> Any:
+        first = self.ops.insert_element(_VECTOR(None), self.ops.load(self._at(*place)), _INDEX(0))
+        return self.shuffle(first, [0] * LANES)
+
+    def store(self, value: Any, *place: Any) -> None:
+        self.ops.store(value, self.ops.bitcast(self._at(*place), _VECTOR.as_pointer()), align=4)
+
+    def shuffle(self, vector: Any, order: list[int], second: Any = None) -> Any:
+        mask = ir.VectorType(ir.IntType(32), len(order))(order)
+        return self.ops.shuffle_vector(vector, second or vector, mask)
+
+    def multiply_add(self, *terms: Any) -> Any:
+        kind, name = ir.FunctionType(_VECTOR, [_VECTOR] * 3), f"llvm.fmuladd.v{LANES}f32"
+        return self.ops.call(cgutils.get_or_insert_function(self.ops.module, kind, name), terms)
+
+    def _bounded(self, x: Any, past: str, bound: float) -> Any:
+        return self.ops.select(self.ops.fcmp_ordered(past, x, _VECTOR(bound)), _VECTOR(bound), x)
+
+    def _polynomial(self, coefficients: tuple[float, ...], x: Any) -> Any:
+        terms = map(_VECTOR, coefficients)
+        return functools.reduce(lambda value, term: self.multiply_add(value, x, term), terms)
+
+    def finished(self, finish: int, x: Any, *activated: Any) -> Any:
+        ops, zero = self.ops, _VECTOR(0.0)
+        if finish == RELU:
+            return self._bounded(x, "<", 0.0)
+        if finish == TANH:
+            x = self._bounded(self._bounded(x, "<", -_TANH_SATURATES), ">", _TANH_SATURATES)
+            top, bottom = (self._polynomial(terms, ops.fmul(x, x)) for terms in (_TANH_P, _TANH_Q))
+            return ops.fdiv(ops.fmul(x, top), bottom)
+        if finish == RELU + SLOPE:
+            return ops.select(ops.fcmp_ordered(">", self.load(*activated), zero), x, zero)
+        if finish == TANH + SLOPE:
+            output = self.load(*activated)
+            return ops.fmul(x, ops.fsub(_VECTOR(1.0), ops.fmul(output, output)))
+        return x
+
+    def tile(self, product: Product, rows: list[Any], columns: list[Any]) -> None:
+        """A sum in a register for each of the rows, at each of the columns."""
+        ops = self.ops
+        sums = {
+            (i, j): cgutils.alloca_once_value(ops, self.load(product.start, i, j))
+            for i in rows
+            for j in columns
+        }
+        with cgutils.for_range(ops, product.inner) as loop:
+            lefts = {i: self.load_repeated(product.left, i, loop.index) for i in rows}
+            rights = {j: self.load(product.right, loop.index, j) for j in columns}
+            for (i, j), slot in sums.items():
+                ops.store(self.multiply_add(lefts[i], rights[j], ops.load(slot)), slot)
+        # tanh is long, so it has a loop of its own afterwards, which keeps the code small.
+        done = ops.append_basic_block()
+        cases = ops.switch(product.finish, done)
+        for finish in (RELU, RELU + SLOPE, TANH + SLOPE):
+            cases.add_case(_INDEX(finish), case := ops.append_basic_block())
+            ops.position_at_end(case)
+            for place, slot in sums.items():
+                ops.store(self.finished(finish, ops.load(slot), product.activated, *place), slot)
+            ops.branch(done)
+        ops.position_at_end(done)
+        for place, slot in sums.items():
+            self.store(ops.load(slot), product.out, *place)
 
 
-@register_model(_LanesType)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+def tiles(height: int, vectors: int) -> Any:
+    """A function `(product, first, stop)` for those of its rows, in tiles of this shape.
 
+    Where the finish is TANH, it leaves that to `apply_tanh`.
+    """
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    array, offset, row_stride, column_stride = cgutils.unpack_tuple(builder, arguments[0])
-    data = context.make_array(signature.args[0][0])(context, builder, array).data
-    along = builder.add(
-        builder.mul(arguments[1], row_stride), builder.mul(arguments[2], column_stride)
-    )
-    return builder.gep(data, [builder.add(offset, along)], inbounds=True)
+    def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> None:
+        product, column = Product(*cgutils.unpack_tuple(ops, arguments[0])), _INDEX(0)
+        for width in dict.fromkeys((vectors * LANES, LANES)):
+            end = ops.sub(product.columns, ops.srem(product.columns, _INDEX(width)))
+            with (
+                cgutils.for_range_slice(ops, column, end, _INDEX(width)) as (j, _),
+                cgutils.for_range_slice(ops, *arguments[1:], _INDEX(height)) as (i, _),
+            ):
+                rows = [ops.add(i, _INDEX(down)) for down in range(height)]
+                columns = [ops.add(j, _INDEX(across)) for across in range(0, width, LANES)]
+                _Lanes(ops).tile(product, rows, columns)
+            column = end
 
+    def define(_: Any, product: Any, first: Any, stop: Any) -> Any:
+        return types.void(product, types.intp, types.intp), generate
 
-def _shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, ir.VectorType(ir.IntType(32), len(order))(order))
-
-
-def _repeat(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(_VECTOR(None), scalar, ir.IntType(32)(0))
-    return _shuffle(builder, first, [0] * LANES)
-
-
-@intrinsic
-def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments)
-        return builder.load(builder.bitcast(address, _VECTOR.as_pointer()), align=4)
-
-    return _lanes(matrix, types.intp, types.intp), generate
-
-
-@intrinsic
-def load_repeated(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _repeat(builder, builder.load(_address(context, builder, signature, arguments)))
-
-    return _lanes(matrix, types.intp, types.intp), generate
-
-
-@intrinsic
-def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments)
-        builder.store(arguments[3], builder.bitcast(address, _VECTOR.as_pointer()), align=4)
-
-    return types.void(matrix, types.intp, types.intp, _lanes), generate
-
-
-@intrinsic
-def repeated(_: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _repeat(builder, arguments[0])
-
-    return _lanes(types.float32), generate
-
-
-@intrinsic
-def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        fused = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
-        return builder.call(fused, arguments)
-
-    return _lanes(_lanes, _lanes, _lanes), generate
-
-
-@intrinsic
-def total(_: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = arguments[0]
-        while half := vector.type.count // 2:
-            lower = _shuffle(builder, vector, list(range(half)))
-            vector = builder.fadd(lower, _shuffle(builder, vector, list(range(half, 2 * half))))
-        return builder.extract_element(vector, ir.IntType(32)(0))
-
-    return types.float32(_lanes), generate
-
-
-def _binary(name: str, build: Callable[[Any, Any, Any], Any]) -> Any:
-    def define(_: Any, a: Any, b: Any) -> Any:
-        return _lanes(_lanes, _lanes), lambda context, builder, _, pair: build(builder, *pair)
-
-    define.__name__ = name
+    define.__name__ = f"tiles_{height}_by_{vectors}"
     return intrinsic(define)
 
 
-times = _binary("times", lambda ops, a, b: ops.fmul(a, b))
-minus = _binary("minus", lambda ops, a, b: ops.fsub(a, b))
-over = _binary("over", lambda ops, a, b: ops.fdiv(a, b))
-at_least = _binary("at_least", lambda ops, a, b: ops.select(ops.fcmp_ordered("<", a, b), b, a))
-at_most = _binary("at_most", lambda ops, a, b: ops.select(ops.fcmp_ordered(">", a, b), b, a))
-where_positive = _binary(
-    "where_positive",
-    lambda ops, a, b: ops.select(ops.fcmp_ordered(">", a, _VECTOR(None)), b, _VECTOR(None)),
-)
+@intrinsic
+def apply_tanh(_: Any, matrix: Any, row: Any, column: Any) -> Any:
+    def generate(context: Any, ops: Any, signature: Any, place: Any) -> None:
+        lanes = _Lanes(ops)
+        lanes.store(lanes.finished(TANH, lanes.load(*place)), *place)
+
+    return types.void(matrix, types.intp, types.intp), generate
+
+
+@intrinsic
+def dot_rows(_: Any, left: Any, left_row: Any, right: Any, right_row: Any, width: Any) -> Any:
+    def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> Any:
+        lanes, slot = _Lanes(ops), cgutils.alloca_once_value(ops, _VECTOR(0.0))
+        with cgutils.for_range_slice(ops, _INDEX(0), arguments[4], _INDEX(LANES)) as (j, _):
+            pair = lanes.load(*arguments[:2], j), lanes.load(*arguments[2:4], j)
+            ops.store(lanes.multiply_add(*pair, ops.load(slot)), slot)
+        sums = ops.load(slot)
+        while half := sums.type.count // 2:
+            halves = (lanes.shuffle(sums, [*range(at, at + half)]) for at in (0, half))
+            sums = ops.fadd(*halves)
+        return ops.extract_element(sums, _INDEX(0))
+
+    return types.float32(left, types.intp, right, types.intp, types.intp), generate
+
+
+@intrinsic
+def transpose_square(_: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
+    """Of LANES rows and columns, from (row, column) in one matrix to (column, row) in the other."""
+
+    def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> None:
+        (source, target, row, column), lanes, half = arguments, _Lanes(ops), LANES // 2
+        rows = [lanes.load(source, ops.add(row, _INDEX(at)), column) for at in range(LANES)]
+        zipped = [at + side for at in range(LANES) for side in (0, LANES)]
+        for _ in range(4):  # each perfect shuffle turns one bit of the row into one of the column
+            rows = [
+                lanes.shuffle(rows[at], order, rows[at + half])
+                for at in range(half)
+                for order in (zipped[:LANES], zipped[LANES:])
+            ]
+        for at, values in enumerate(rows):
+            lanes.store(values, target, ops.add(column, _INDEX(at)), row)
+
+    return types.void(source, target, types.intp, types.intp), generate
+
+
+@intrinsic
+def matrix(_: Any, array: Any, offset: Any, row_stride: Any, column_stride: Any) -> Any:
+    """A view of a contiguous array, from its entry at `offset`."""
+
+    def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, ops, arguments[0]).data
+        address = ops.ptrtoint(ops.gep(data, arguments[1:2]), _INDEX)
+        return context.make_tuple(ops, signature.return_type, [address, *arguments[2:]])
+
+    kind = types.NamedUniTuple(types.intp, 3, Matrix)
+    return kind(array, types.intp, types.intp, types.intp), generate
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:

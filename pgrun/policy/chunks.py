@@ -14,7 +14,7 @@ import numpy as np
 
 from pgrun.kernels.each import Layout
 from pgrun.kernels.threads import Threads
-from pgrun.policy.network import Act, Network, Wrapped
+from pgrun.policy.network import Act, Linearised, Network, Wrapped
 from pgrun.state import State
 
 # In multiply-adds: the size of a chunk when learning, and when acting.
@@ -46,11 +46,19 @@ class InChunks(Wrapped):
 
         return functools.reduce(np.ndarray.__iadd__, self._each(job, self._cut(layout)))
 
-    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
-        def job(rows: slice, part: Layout) -> np.ndarray:
-            return self._own().jvp(np.asarray(inputs[rows]), part, direction)
+    def linearised(self, inputs: np.ndarray, layout: Layout) -> Linearised:
+        """Several chunks' hidden values would take too much memory, so they are computed again."""
+        if len(chunks := self._cut(layout)) == 1:
+            return self.inner.linearised(np.asarray(inputs), layout)
 
-        return np.concatenate([*self._each(job, self._cut(layout))])
+        def jvp(direction: np.ndarray) -> np.ndarray:
+            def job(rows: slice, part: Layout) -> np.ndarray:
+                return self._own().linearised(np.asarray(inputs[rows]), part).jvp(direction)
+
+            return np.concatenate([*self._each(job, chunks)])
+
+        vjp = functools.partial(self.vjp, inputs, layout)
+        return Linearised(self.forward(inputs, layout), vjp, jvp)
 
     def frozen(self) -> Act:
         whole, actor_of = self.inner.frozen(), functools.cache(lambda network: network.frozen())

@@ -42,6 +42,17 @@ class Architecture(NamedTuple):
         return np.concatenate(layers)
 
 
+class Linearised(NamedTuple):
+    """A network's outputs on a batch, and products with its Jacobian there, which reuse that pass.
+
+    They hold until the network is next used.
+    """
+
+    outputs: np.ndarray
+    vjp: Callable[[np.ndarray], np.ndarray]  # of slopes, as `Network.vjp`
+    jvp: Callable[[np.ndarray], np.ndarray]  # how the outputs change along a direction [runs, size]
+
+
 class Network(abc.ABC):
     """One network for each run of a population. All arrays are NumPy's, on any device.
 
@@ -69,12 +80,11 @@ class Network(abc.ABC):
         """[steps, inputs] to [steps, outputs], each run's steps through its own network."""
 
     @abc.abstractmethod
+    def linearised(self, inputs: np.ndarray, layout: Layout) -> Linearised: ...
+
     def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
         """[runs, size]: Σ_t slopes[t] · ∂outputs[t]/∂parameters, the vector-Jacobian product."""
-
-    @abc.abstractmethod
-    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
-        """[steps, outputs]: how they change as the parameters move along `direction` [runs, size]."""
+        return self.linearised(inputs, layout).vjp(slopes)
 
     @abc.abstractmethod
     def module(self, run: int) -> "torch.nn.Module":
@@ -133,10 +143,12 @@ class AfterHistory(Wrapped):
     def forward(self, inputs: np.ndarray, layout: Layout) -> np.ndarray:
         return self.inner.forward(inputs, self._layout)[self._chosen]
 
-    def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
-        everywhere = np.zeros((len(inputs), slopes.shape[1]), np.float32)
-        everywhere[self._chosen] = slopes
-        return self.inner.vjp(inputs, self._layout, everywhere)
+    def linearised(self, inputs: np.ndarray, layout: Layout) -> Linearised:
+        whole, chosen = self.inner.linearised(inputs, self._layout), self._chosen
 
-    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
-        return self.inner.jvp(inputs, self._layout, direction)[self._chosen]
+        def vjp(slopes: np.ndarray) -> np.ndarray:
+            everywhere = np.zeros_like(whole.outputs)
+            everywhere[chosen] = slopes
+            return whole.vjp(everywhere)
+
+        return Linearised(whole.outputs[chosen], vjp, lambda towards: whole.jvp(towards)[chosen])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pgrun.kernels.each import Layout, add_rows
-from pgrun.policy.network import TABLE, TABLE_GAIN, Act, Architecture, Network
+from pgrun.policy.network import TABLE, TABLE_GAIN, Act, Architecture, Linearised, Network
 from pgrun.state import State
 
 
@@ -73,12 +73,35 @@ class TorchNetwork(Network):
             outputs = self.compute(torch.as_tensor(inputs, device=self._device), layout)
         return self._with_constants(outputs, self.parameters, layout)
 
-    def vjp(self, inputs: np.ndarray, layout: Layout, slopes: np.ndarray) -> np.ndarray:
+    def linearised(self, inputs: np.ndarray, layout: Layout) -> Linearised:
         copy_into(self._tensors, self.parameters[:, self._trained])
         outputs = self.compute(torch.as_tensor(inputs, device=self._device), layout)
-        runs, computed = len(self.parameters), outputs.shape[1]
-        own = torch.as_tensor(slopes[:, :computed], device=self._device)
-        parts = torch.autograd.grad(outputs, self._tensors, own, materialize_grads=True)
+        pull_back = functools.partial(
+            torch.autograd.grad, outputs, self._tensors, retain_graph=True, materialize_grads=True
+        )
+
+        def vjp(slopes: np.ndarray) -> np.ndarray:
+            own = torch.as_tensor(slopes[:, : outputs.shape[1]], device=self._device)
+            return self._as_gradient(pull_back(own), layout, slopes)
+
+        @functools.cache
+        def pulled_back() -> tuple[Tensor, Tensor]:
+            u = torch.zeros_like(outputs).requires_grad_()
+            parts = pull_back(u, create_graph=True)
+            return torch.cat([part.reshape(len(self.parameters), -1) for part in parts], 1), u
+
+        def jvp(direction: np.ndarray) -> np.ndarray:
+            """Jᵀu is linear in u, so differentiating vᵀJᵀu by u gives Jv."""
+            v = torch.as_tensor(direction[:, self._trained], device=self._device)
+            (changes,) = torch.autograd.grad(*pulled_back(), v, retain_graph=True)
+            return self._with_constants(changes, direction, layout)
+
+        return Linearised(self._with_constants(outputs.detach(), self.parameters, layout), vjp, jvp)
+
+    def _as_gradient(
+        self, parts: tuple[Tensor, ...], layout: Layout, slopes: np.ndarray
+    ) -> np.ndarray:
+        runs, computed = len(self.parameters), self.num_outputs - self.constants
         gradient = np.zeros(self.parameters.shape, np.float32)
         places = torch.from_numpy(gradient[:, self._trained]).split(
             [p.numel() // runs for p in parts], 1
@@ -88,18 +111,6 @@ class TorchNetwork(Network):
         sums = add_rows(layout, slopes, np.zeros((runs, slopes.shape[1]), np.float32))
         gradient[:, self._constant] = sums[:, computed:]
         return gradient
-
-    def jvp(self, inputs: np.ndarray, layout: Layout, direction: np.ndarray) -> np.ndarray:
-        """Jᵀu is linear in u, so differentiating vᵀJᵀu by u gives Jv."""
-        copy_into(self._tensors, self.parameters[:, self._trained])
-        outputs = self.compute(torch.as_tensor(inputs, device=self._device), layout)
-        u = torch.zeros_like(outputs).requires_grad_()
-        parts = torch.autograd.grad(
-            outputs, self._tensors, u, create_graph=True, materialize_grads=True
-        )
-        pulled_back = torch.cat([part.reshape(len(direction), -1) for part in parts], 1)
-        v = torch.as_tensor(direction[:, self._trained], device=self._device)
-        return self._with_constants(torch.autograd.grad(pulled_back, u, v)[0], direction, layout)
 
 
 @torch.no_grad()

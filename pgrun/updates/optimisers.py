@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgrun.kernels.each import Layout, PerRun, each_run
-from pgrun.kernels.matmul import dot_rows
-from pgrun.kernels.simd import Matrix, aligned_zeros
+from pgrun.kernels.simd import aligned_zeros, dot_rows, matrix
 from pgrun.policy.network import Network
 from pgrun.state import State
 
@@ -25,7 +24,7 @@ class OptimiserArrays(NamedTuple):
 
 
 def dot(first: np.ndarray, second: np.ndarray) -> float:
-    return dot_rows(Matrix(first, 0, 0, 1), 0, Matrix(second, 0, 0, 1), 0, len(first))
+    return dot_rows(matrix(first, 0, 0, 1), 0, matrix(second, 0, 0, 1), 0, len(first))
 
 
 def ascend(arrays: OptimiserArrays, gradient: PerRun, rate: PerRun[float]) -> None:

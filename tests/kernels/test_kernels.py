@@ -69,7 +69,8 @@ def test_both_networks_match_torch_layers(sizes, activation, steps, constants):
             assert error.norm() <= 2e-3 * wanted.norm()
         direction = np.zeros_like(gradient)
         direction[:, network.columns] = random(len(steps), len(network.columns), seed=2)
-        changes = network.jvp(inputs, Layout.of_runs(steps), direction)
+        changes = (at := network.linearised(inputs, Layout.of_runs(steps))).jvp(direction)
+        assert np.array_equal(at.vjp(slopes), gradient), "kept values are the same values"
         # uᵀ(Jv) = (Jᵀu)ᵀv, with Jᵀu checked above.
         forwards, backwards = changes.astype(float) * slopes, gradient.astype(float) * direction
         assert abs(forwards.sum() - backwards.sum()) <= 1e-5 * abs(forwards).sum()

@@ -121,7 +121,7 @@ def test_the_compiled_recurrence_matches_torchs(hidden):
         assert isinstance(network.inner, CompiledGru) == (compiled == "true")
         if direction is None:
             direction = rng.normal(size=network.parameters.shape).astype(np.float32)
-        vjp, jvp = network.vjp(inputs, layout, slopes), network.jvp(inputs, layout, direction)
+        vjp, jvp = (at := network.linearised(inputs, layout)).vjp(slopes), at.jvp(direction)
         results.append((network.forward(inputs, layout), vjp, jvp))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * abs(theirs).max())
