@@ -52,7 +52,7 @@ class Instance:
     ) -> None:
         self.env, self._facts = make_env(settings.env, settings.seed, **make), facts
         self._layers, core = list(layers(self.env)), self.env.unwrapped
-        self.read_info = InfoReader(facts.info_keys)
+        self.read_info = InfoReader()
         # Compiled dynamics log their state at the episode's end, and must do the same as Python.
         self.watches_success = SUCCESS in facts.info_keys and type(core) is not DynamicsEnv
         # The return is that beneath every wrapper, unless the user has marked another place.
@@ -71,15 +71,19 @@ class Instance:
         if saved is not None:
             self._load(unpack(saved))
 
-    def reset(self, key: int) -> tuple[Any, Any]:
-        if not self._facts.is_gymnasium_only:
-            seed_globals(key)
+    def _seed_the_rest(self, key: int) -> None:
+        seed_globals(key)
         for stream, bits in enumerate(self._bits):
             if isinstance(bits, np.random.PCG64):
                 bits.state = {
                     "bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0,
                     "state": {"state": key << 64 | key, "inc": (key << 32 | stream) * 2**31 + 1},
                 }  # fmt: skip
+
+    def reset(self, key: int, follows: bool = False) -> tuple[Any, Any]:
+        """If it always `follows` the last episode, the generators that `seed` misses simply go on."""
+        if not (follows or self._facts.is_gymnasium_only):
+            self._seed_the_rest(key)
         try:
             # 31 bits, since many environments hand their seed on to libraries that take no more.
             result = self.env.reset(seed=key >> 33)
@@ -88,9 +92,9 @@ class Instance:
                 raise UsageError(f"The environment is written for the old gym: {OLD_GYM}") from None
             raise
         if not (
-            isinstance(result, tuple | list)
+            isinstance(result, (tuple, list))
             and len(result) == 2
-            and isinstance(result[1], dict | None)
+            and (result[1] is None or isinstance(result[1], dict))
         ):
             raise UsageError(f"The environment's reset returned no info: {OLD_GYM}")
         if not self._looked_for_mask and (self._masks or mask_in(MASK_KEY, *result) is not None):
@@ -166,17 +170,15 @@ def _generators(core: Env) -> Iterator[Any]:
 
 
 class InfoReader:
-    """Gives a number for each of `keys`, or NaN where an episode has none."""
-
-    def __init__(self, keys: tuple[str, ...]) -> None:
-        self._keys, self._mentioned = keys, {SUCCESS}
-
-    def __call__(self, info: Any) -> list[float]:
-        return [self.number(info or {}, key) for key in self._keys]
+    def __init__(self) -> None:
+        self._mentioned = {SUCCESS}
 
     def number(self, info: Mapping[str, Any], key: str) -> float:
+        """NaN where an episode has none."""
         if isinstance(value := info.get(key), (float, int)):  # by far the most usual
             return float(value)
+        if value is None and key == SUCCESS:
+            return math.nan
         if (value := _look_up(info, key)) is None:
             if key not in self._mentioned:
                 self._mentioned.add(key)

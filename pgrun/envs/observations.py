@@ -77,7 +77,9 @@ def as_array(value: Any) -> np.ndarray:
 
 def as_number(reward: Any) -> float:
     try:
-        return float(reward if isinstance(reward, float | int) else as_array(reward).item())
+        return float(
+            reward if isinstance(reward, (float, int, np.floating)) else as_array(reward).item()
+        )
     except (TypeError, ValueError):
         raise UsageError(
             f"The environment's reward must be one number, and it was {reward!r}."

@@ -31,7 +31,7 @@ class SurrogateTerms(NamedTuple):
 
 @inlined
 def surrogate_slopes(
-    terms: SurrogateTerms, step: int, outputs: np.ndarray, slopes: np.ndarray
+    terms: SurrogateTerms, step: int, steps: int, outputs: np.ndarray, slopes: np.ndarray
 ) -> None:
     weight = terms.weights[step] / terms.num_episodes
     bonus = terms.entropy_bonus / terms.num_episodes

@@ -22,12 +22,16 @@ def step_weights(
     to_go             w[t] = A[t]
     discounted_to_go  w[t] = γ^t A[t]
     """
-    advantages = returns - baseline
-    if kind == "total":
-        advantages = advantages[layout.first_steps].repeat(layout.lengths)
+    advantages = subtracted(layout, returns, baseline, kind == "total")
     if normalize:
         advantages = normalised(layout, advantages, returns)
     return discounted(layout, advantages, gamma) if kind == "discounted_to_go" else advantages
+
+
+@each_episode
+def subtracted(returns: PerStep, baseline: PerStep, is_total: bool, out: PerStep) -> None:
+    for t in range(len(returns)):
+        out[t] = returns[0] - baseline[0] if is_total else returns[t] - baseline[t]
 
 
 @each_episode

@@ -20,6 +20,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import numpy as np
 
 from pgrun.kernels.link import Function, kernel
+from pgrun.kernels.replay import call
 
 Item = TypeVar("Item")
 PerStep = Annotated[np.ndarray, "[_steps]"]
@@ -141,8 +142,10 @@ class ForEach:
         source = self._loop.format(name=name, arguments=", ".join(names), parts=", ".join(parts))
         exec(compile(source, __file__, "exec"), scope)
         compiled = kernel(scope[name], **self._replace)
-        call = f"lambda _a, _b, {', '.join(parameters)}: _kernel(_a, _b, {', '.join(spread)})"
-        return compiled if spread == names else eval(call, {"_kernel": compiled})
+        spreading = (
+            f"lambda _a, _b, {', '.join(parameters)}: _call(_kernel, _a, _b, {', '.join(spread)})"
+        )
+        return eval(spreading, {"_call": call, "_kernel": compiled})
 
 
 each_run: Callable[..., ForEach] = functools.partial(ForEach, _EACH_RUN)

@@ -137,6 +137,11 @@ def kernel(function: Function, **replace: Any) -> Function:
     return compiled
 
 
+def with_names(function: Function, **replace: Any) -> Function:
+    """`function` as Python, with other values for some global names, as `kernel` can give it."""
+    return FunctionType(function.__code__, function.__globals__ | replace)
+
+
 class _ForgivingCache(FunctionCache):
     """A full disk or a damaged file costs a compilation, not the run."""
 

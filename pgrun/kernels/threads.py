@@ -12,7 +12,7 @@ class Threads:
     def __init__(self, count: int = 1) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(count)
-        self._started: Future[None] | None = None
+        self._started: Future[object] | None = None
 
     def share[Result](
         self, job: Callable[[int, int, int], Result], items: int, work: float
@@ -34,7 +34,7 @@ class Threads:
         """`map`, for large jobs. Whichever thread is free takes the next item."""
         return (self._pool.map if self.count > 1 and len(items) > 1 else map)(job, items)
 
-    def start(self, job: Callable[[], None]) -> None:
+    def start(self, job: Callable[[], object]) -> None:
         """Run `job` beside the caller's own work, if there is a core for it. `finish` waits for it.
 
         Only one runs at a time, which leaves the other threads free for whatever it shares out.

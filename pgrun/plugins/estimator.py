@@ -18,7 +18,7 @@ from pgrun.plugins.objects import UserObject
 from pgrun.policy.policy import Policy
 from pgrun.policy.torch_distribution import Distribution
 from pgrun.rollout.batch import Batch
-from pgrun.updates.objective import Objective
+from pgrun.updates.objective import Objective, Vjp
 
 
 class UsersEstimator(Estimator):
@@ -115,19 +115,23 @@ class _WithLossTerm(Objective):
         )
         if (share := float(self.terms.num_episodes[0])) != scored.num_episodes:
             scored = dataclasses.replace(scored, num_episodes=share)
-        return torch.as_tensor(self.term.call("__call__", scored)), leaves
+        loss = torch.as_tensor(self.term.call("__call__", scored))
+        self.latest_extra_loss = loss.item()
+        return loss, leaves
 
     def extra_loss(self, outputs: np.ndarray) -> float:
         return self._loss(outputs)[0].item()
 
-    def gradient(self, outputs: np.ndarray) -> np.ndarray:
+    def gradient(self, outputs: np.ndarray, vjp: Vjp | None = None) -> np.ndarray:
+        slopes, vjp = (
+            self.slopes(outputs),
+            vjp or self._vjp,
+        )  # first, since `clipped` sets the weights
         loss, leaves = self._loss(outputs)
-        self.latest_extra_loss = loss.item()
         if not loss.requires_grad:
-            return super().gradient(outputs)
+            return vjp(slopes)
         by_output, by_parameter = torch.autograd.grad(loss, leaves, materialize_grads=True)
-        slopes = self.slopes(outputs) - by_output.cpu().numpy()
-        gradient = self.network.vjp(self.inputs, self.layout, slopes)
+        gradient = vjp(slopes - by_output.cpu().numpy())
         gradient[0, self.network.columns] -= by_parameter.cpu().numpy()
         return gradient
 

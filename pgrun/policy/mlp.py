@@ -30,15 +30,27 @@ def _forward(
 
 @each_run
 def _vjp(
-    mlp: Mlp, parameters: Any, run: PerRun, inputs: PerStep, kept: PerStep, slopes: PerStep, sums: PerRun
-) -> None:  # fmt: skip
+    mlp: Mlp,
+    parameters: Any,
+    run: PerRun,
+    inputs: PerStep,
+    kept: PerStep,
+    slopes: PerStep,
+    sums: PerRun,
+) -> None:
     vjp(mlp, parameters[run], inputs, kept, slopes, sums)
 
 
 @each_run
 def _jvp(
-    mlp: Mlp, parameters: Any, run: PerRun, inputs: PerStep, kept: PerStep, outputs: PerStep, direction: PerRun
-) -> None:  # fmt: skip
+    mlp: Mlp,
+    parameters: Any,
+    run: PerRun,
+    inputs: PerStep,
+    kept: PerStep,
+    outputs: PerStep,
+    direction: PerRun,
+) -> None:
     jvp(mlp, parameters[run], inputs, kept, direction, outputs)
 
 
@@ -52,6 +64,7 @@ class CompiledMlp(Network):
         self._layers, columns = _lay_out(architecture.sizes, constants)
         super().__init__(initial, columns, architecture.sizes[-1], constants)
         self._is_table = architecture.activation == TABLE
+        self.input_size = 1 if self._is_table else architecture.sizes[0]
         self.step_cost = _STEP_OVERHEAD + (0 if self._is_table else self.parameters.shape[1])
         self._part_steps = max(WORTH_A_THREAD // self.step_cost, _FEWEST_STEPS_IN_A_PART)
         self._runs = np.arange(len(initial))

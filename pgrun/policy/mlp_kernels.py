@@ -13,7 +13,16 @@ import numpy as np
 
 from pgrun.kernels.link import inlined
 from pgrun.kernels.matmul import multiply, transposed
-from pgrun.kernels.simd import IDENTITY, LANES, SLOPE, Matrix, Product, dot_rows, matrix, transpose_square
+from pgrun.kernels.simd import (
+    IDENTITY,
+    LANES,
+    SLOPE,
+    Matrix,
+    Product,
+    dot_rows,
+    matrix,
+    transpose_square,
+)
 from pgrun.policy.network import TABLE_GAIN
 from pgrun.policy.normaliser import standardise
 
@@ -40,7 +49,9 @@ def _inputs_of(mlp: Mlp, values: np.ndarray, layer: int) -> Matrix:
 
 
 @inlined
-def _hidden_layers(mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, values: np.ndarray) -> None:
+def _hidden_layers(
+    mlp: Mlp, parameters: np.ndarray, inputs: np.ndarray, values: np.ndarray
+) -> None:
     """h ← activation(b + h W), layer by layer, for one block of steps."""
     for row in range(len(inputs)):
         for column in range(inputs.shape[1]):
@@ -155,7 +166,7 @@ def _transpose_weights(mlp: Mlp, parameters: np.ndarray) -> None:
 def _add_product(
     out: Matrix, left: Matrix, right: Matrix, rows: int, inner: int, columns: int
 ) -> None:
-    multiply(Product(out, out, left, right, out, rows, inner, columns, np.int64(IDENTITY)))
+    multiply(Product(out, out, left, right, out, rows, inner, columns, IDENTITY))
 
 
 @inlined
@@ -181,7 +192,7 @@ def _backward(
             out = matrix(gradient, layer.weights, above.width, 1)
             _add_product(out, transposed(h), delta, layer.inputs, steps, above.width)
             out = matrix(gradient, layer.biases, 0, 1)
-            _add_product(out, ones, delta, np.int64(1), steps, above.width)
+            _add_product(out, ones, delta, 1, steps, above.width)
         if index > 0:  # δ ← activation′(h) δ Wᵀ
             weights = parameters if index == last else mlp.transposed
             below = _inputs_of(mlp, mlp.values, index)

@@ -10,6 +10,7 @@ from pgrun.config.schema import MAX_BATCH_VALUES
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, take
 from pgrun.kernels.link import kernel
+from pgrun.kernels.replay import STOP, call, is_recording
 from pgrun.messages import UsageError
 
 _LARGE_BYTES = 2**20
@@ -37,6 +38,11 @@ class Batch(NamedTuple):
     @property
     def layout(self) -> Layout:
         return Layout(self.lengths, self.counts)
+
+    @property
+    def longest(self) -> int:
+        """Of its episodes, or in a recording, of any that it has room for."""
+        return len(self.t) // len(self.lengths) if is_recording() else int(self.lengths.max())
 
     def select(self, episodes: np.ndarray, counts: np.ndarray) -> "Batch":
         """The given episodes in the given order, as a batch with `counts` for each run."""
@@ -125,16 +131,20 @@ def _is_finite(array: np.ndarray) -> bool:
 
 
 @kernel
-def _are_finite(
-    observations: np.ndarray, finals: np.ndarray, outputs: np.ndarray, returns: np.ndarray, norms: np.ndarray
-) -> bool:  # fmt: skip
-    seen = _is_finite(observations) and _is_finite(finals)
-    return seen and _is_finite(outputs) and _is_finite(returns) and _is_finite(norms)
+def _check_finite(
+    lengths: np.ndarray, observations: np.ndarray, finals: np.ndarray, outputs: np.ndarray,
+    returns: np.ndarray, norms: np.ndarray,
+) -> int:  # fmt: skip
+    steps = 0
+    for length in lengths:
+        steps += length
+    seen = _is_finite(observations[:steps]) and _is_finite(finals) and _is_finite(outputs[:steps])
+    return 0 if seen and _is_finite(returns) and _is_finite(norms) else STOP
 
 
 def _all_finite(batch: Batch, norms: np.ndarray) -> bool:
-    seen = batch.observations, batch.final_observations
-    return _are_finite(*seen, batch.outputs, batch.episode_returns, norms)
+    seen = batch.lengths, batch.observations, batch.final_observations
+    return not call(_check_finite, *seen, batch.outputs, batch.episode_returns, norms)
 
 
 def find_faults(batch: Batch, gradient_norms: np.ndarray, earlier: np.ndarray) -> dict[int, str]:

@@ -10,8 +10,9 @@ from pgrun.config.schema import ENDLESS_STEPS
 from pgrun.envs.actions import UNUSED_MASK
 from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.dynamics import adapt
-from pgrun.kernels.each import Layout, take
+from pgrun.kernels.each import Layout
 from pgrun.kernels.link import Function, kernel, unchecked
+from pgrun.kernels.replay import is_recording, note
 from pgrun.messages import notify
 from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Policy
@@ -21,10 +22,10 @@ from pgrun.rollout.compiled_episode import (
     BUFFER_IS_FULL,
     ENDLESS,
     Envs,
+    gather,
     observe_all,
     play,
     reset_all,
-    sort_steps,
     step_all,
 )
 
@@ -38,7 +39,8 @@ class _Workspace:
         assert env.dynamics
         self._env, self._parameters, self.buffer = env, parameters, empty_batch(env, 0, 0, features)
         self._state_size = env.dynamics.state_size
-        self._logged = [env.dynamics.logged[key] for key in env.info_keys]
+        self._logged = np.array([env.dynamics.logged[key] for key in env.info_keys], np.int64)
+        self._gather: Function | None = None
         self.envs = self._new_envs(np.empty(0, np.int64))
 
     def make_room(self, steps: int, episodes: int) -> None:
@@ -46,7 +48,7 @@ class _Workspace:
         if (buffer := enlarged(self._env, self.buffer, steps, episodes)) is not self.buffer:
             self.buffer, rows = buffer, np.resize(self.envs.episode_of_row, len(buffer.rewards))
             envs = self._new_envs(rows) if episodes > len(self.envs.runs) else self.envs
-            self.envs = envs._replace(episode_of_row=rows, order=np.empty_like(rows))
+            self.envs = envs._replace(episode_of_row=rows)
 
     def _new_envs(self, rows: np.ndarray) -> Envs:
         episodes = len(self.buffer.lengths)
@@ -64,15 +66,17 @@ class _Workspace:
             playing,
             action,
             rows,
-            rows,
         )
 
     def batch(self, steps: int, episodes: int) -> Batch:
-        if self._logged:
-            self.buffer.info[:episodes] = self.envs.states[:episodes, self._logged]
+        batch = empty_batch(self._env, steps, episodes, self.buffer.features.shape[1])
+        arguments = self.envs, self._logged, self.buffer, batch
+        self._gather = self._gather or unchecked(gather, *arguments)
+        self._gather(*arguments)
+        note(gather, *arguments)
         if self._env.has_mask:
-            self._env.actions.check_mask(self.buffer.allowed[:steps])
-        return take(self.buffer, self.envs.order[:steps], np.arange(episodes))
+            self._env.actions.check_mask(batch.allowed)
+        return batch
 
 
 class _DynamicsRollout(Rollout):
@@ -96,7 +100,8 @@ class _DynamicsRollout(Rollout):
         done, steps, rounds = self._none, self._none, []
         lengths = np.full(len(done), self._expected_length)
         while (missing := (request.sizes - steps).clip(0)).any():
-            counts = np.ceil(0.9 * missing / lengths).astype(np.int64)
+            likely = np.minimum(lengths / 0.9, self.env.max_episode_steps or np.inf)
+            counts = np.ceil(missing / likely).astype(np.int64)
             rounds.append(self._play_episodes(request._replace(sizes=counts), done))
             done, steps = done + counts, steps + rounds[-1].layout.steps
             np.divide(steps, done, out=lengths, where=done > 0)
@@ -112,6 +117,8 @@ def _just_enough(batch: Batch, order: np.ndarray, steps: np.ndarray) -> Batch:
     layout = batch.layout._replace(lengths=batch.lengths[order])
     runs, totals = layout.runs, layout.steps
     is_needed = layout.first_steps - (totals.cumsum() - totals)[runs] < steps[runs]
+    if is_needed.all() and (len(steps) == 1 or (np.diff(order) == 1).all()):
+        return batch
     return batch.select(order[is_needed], np.bincount(runs[is_needed], minlength=len(steps)))
 
 
@@ -128,24 +135,27 @@ class CompiledRollout(_DynamicsRollout):
         )
         (workspace, compiled), none = self._for_thread(0), self._none
         example = Request(0, none, none, none), none, 0, 0, workspace.envs, workspace.buffer
-        self._play = unchecked(kernel(play, **self._functions), *example, self.sampler, compiled)
+        self._kernel = kernel(play, **self._functions)
+        self._play = unchecked(self._kernel, *example, self.sampler, compiled)
 
     def _play_episodes(self, request: Request, done: np.ndarray) -> Batch:
         def job(thread: int, first: int, stop: int) -> Batch:
             (workspace, policy), episodes = self._for_thread(thread), stop - first
-            room = int(self._expected_length * episodes)
+            room = most or int(self._expected_length * episodes)
             while True:
                 workspace.make_room(room, episodes)
                 envs, buffer = workspace.envs, workspace.buffer
-                steps = self._play(request, done, first, stop, envs, buffer, self.sampler, policy)
-                if steps == ENDLESS:
+                arguments = request, done, first, stop, envs, buffer, self.sampler, policy
+                if (steps := self._play(*arguments)) == ENDLESS:
                     raise endless_episode()
                 if steps != BUFFER_IS_FULL:
-                    return workspace.batch(steps, episodes)
+                    note(self._kernel, *arguments)
+                    return workspace.batch(most or steps, episodes)
                 room = len(buffer.rewards) + 1  # playing them again gives the same episodes
 
         episodes = sum(request.sizes.tolist())
-        work = self._expected_length * episodes * self._step_cost
+        most = episodes * (self.env.max_episode_steps or 0) if is_recording() else 0
+        work = 0 if most else self._expected_length * episodes * self._step_cost
         batch = join(self._threads.share(job, episodes, work), request.sizes)
         self._expected_length = len(batch.rewards) / episodes
         return batch
@@ -162,7 +172,7 @@ class TorchRollout(_DynamicsRollout):
         link: Callable[[Function], Function] = functools.partial(kernel, **self._functions)
         example = _Workspace(env, self._parameters)
         envs, buffer = example.envs, example.buffer
-        self._reset_all, self._sort_steps = link(reset_all), link(sort_steps)
+        self._reset_all = link(reset_all)
         self._observe_all = unchecked(link(observe_all), envs, envs.playing, buffer, 0)
         self._step_all = unchecked(link(step_all), self.sampler, envs, envs.playing, 0, buffer, 0)
 
@@ -189,5 +199,4 @@ class TorchRollout(_DynamicsRollout):
                     np.bincount(envs.runs[playing[:count]], minlength=len(done))
                 )
             row, t = rows.stop, t + 1
-        self._sort_steps(workspace.envs, workspace.buffer, episodes)
         return workspace.batch(row, episodes)._replace(counts=request.sizes)

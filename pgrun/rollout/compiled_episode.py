@@ -1,7 +1,7 @@
 """Episodes of compiled dynamics, played in lockstep so that they share matrix products.
 
 `reset`, `step`, `observe` and `mask` stand for an environment's functions, bound when it is linked.
-Steps go into `buffer` as they happen, and `sort_steps` finds their order afterwards.
+Steps go into `buffer` as they happen, and `gather` sorts them afterwards.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgrun.config.schema import ENDLESS_STEPS
-from pgrun.kernels.link import inlined
+from pgrun.kernels.link import inlined, kernel
 from pgrun.policy.distribution import Sampler, sample
 from pgrun.policy.mlp_kernels import MOST_AT_ONCE, CompiledPolicy, outputs_for
 from pgrun.rollout.base import Request, episode_keys
@@ -35,7 +35,6 @@ class Envs(NamedTuple):
     playing: np.ndarray  # those that have not ended, in order
     action: np.ndarray  # the one that is being taken
     episode_of_row: np.ndarray  # for each row of the buffer
-    order: np.ndarray  # the buffer's rows, sorted by episode and time
 
 
 def reset_all(
@@ -97,14 +96,6 @@ def step_all(
     return going
 
 
-def sort_steps(envs: Envs, buffer: Batch, episodes: int) -> None:
-    first_steps, rows = envs.playing, 0  # no longer needed for its own purpose
-    for episode in range(episodes):
-        first_steps[episode], rows = rows, rows + buffer.lengths[episode]
-    for row in range(rows):
-        envs.order[first_steps[envs.episode_of_row[row]] + buffer.t[row]] = row
-
-
 def play(
     request: Request,
     done: np.ndarray,
@@ -134,7 +125,6 @@ def play(
             count = step_all(sampler, envs, playing, t, buffer, row)
             row, t = rows.stop, t + 1
         group = end
-    sort_steps(envs, buffer, stop - first)
     return int(row)
 
 
@@ -142,3 +132,31 @@ def play(
 def _clear(values: np.ndarray) -> None:
     for index in range(len(values)):
         values[index] = 0.0
+
+
+@inlined
+def _copy_row(source: np.ndarray, row: int, target: np.ndarray, place: int) -> None:
+    for column in range(source.shape[1]):
+        target[np.uint64(place), column] = source[np.uint64(row), column]
+
+
+@kernel
+def gather(envs: Envs, logged: np.ndarray, buffer: Batch, batch: Batch) -> None:
+    """Copy the buffer's steps to `batch`, by episode and time. `logged` are places in the state."""
+    first_steps, rows = envs.playing, 0  # no longer needed for its own purpose
+    for episode in range(len(batch.lengths)):
+        first_steps[episode], rows = rows, rows + buffer.lengths[episode]
+        batch.lengths[episode] = buffer.lengths[episode]
+        batch.episode_returns[episode] = buffer.episode_returns[episode]
+        batch.terminated[episode] = buffer.terminated[episode]
+        _copy_row(buffer.final_observations, episode, batch.final_observations, episode)
+        for key in range(len(logged)):
+            batch.info[episode, key] = envs.states[episode, logged[key]]
+    for row in range(rows):
+        place = first_steps[envs.episode_of_row[row]] + buffer.t[row]
+        batch.rewards[place], batch.t[place] = buffer.rewards[row], buffer.t[row]
+        _copy_row(buffer.observations, row, batch.observations, place)
+        _copy_row(buffer.actions, row, batch.actions, place)
+        _copy_row(buffer.outputs, row, batch.outputs, place)
+        _copy_row(buffer.features, row, batch.features, place)
+        _copy_row(buffer.allowed, row, batch.allowed, place)

@@ -8,8 +8,8 @@ A torch network takes several episodes through those steps together, and acts be
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -20,7 +20,8 @@ from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.instance import Instance
 from pgrun.envs.making import OLD_GYM
 from pgrun.envs.observations import as_number, observation_flattener
-from pgrun.kernels.link import inlined, kernel, unchecked
+from pgrun.kernels.link import inlined, kernel
+from pgrun.kernels.replay import STOP, prepared
 from pgrun.messages import UsageError
 from pgrun.policy.distribution import Sampler, sample
 from pgrun.policy.mlp_kernels import CompiledPolicy, outputs_for
@@ -28,33 +29,26 @@ from pgrun.rollout.base import endless_episode
 from pgrun.rollout.batch import Batch, enlarged
 
 
+class _Turn(NamedTuple):
+    """What passes between Python and the kernel at each step."""
+
+    place: np.ndarray  # the row in the buffer, and that of the episode's first step
+    rng: np.ndarray
+    bounded: np.ndarray  # the action, as the environment takes it
+
+
 @inlined
-def _draw(
-    sampler: Sampler,
-    rng: np.ndarray,
-    bounded: np.ndarray,
-    outputs: np.ndarray,
-    allowed: np.ndarray,
-    actions: np.ndarray,
-    row: int,
-) -> bool:
-    """`sample`, at one row. It takes only the arrays that it needs, since each costs time at every step."""
-    return sample(sampler, outputs[row], allowed[row], rng, actions[row], bounded)
+def _draw(sampler: Sampler, turn: _Turn, buffer: Batch) -> int:
+    row = turn.place[0]
+    buffer.t[row] = row - turn.place[1]
+    outputs, allowed, action = buffer.outputs[row], buffer.allowed[row], buffer.actions[row]
+    return 0 if sample(sampler, outputs, allowed, turn.rng, action, turn.bounded) else STOP
 
 
-def _compute_and_draw(
-    policy: CompiledPolicy,
-    observations: np.ndarray,
-    sampler: Sampler,
-    rng: np.ndarray,
-    bounded: np.ndarray,
-    outputs: np.ndarray,
-    allowed: np.ndarray,
-    actions: np.ndarray,
-    row: int,
-) -> bool:
-    outputs_for(policy, 0, observations[row : row + 1], outputs[row : row + 1])
-    return _draw(sampler, rng, bounded, outputs, allowed, actions, row)
+def _compute_and_draw(policy: CompiledPolicy, sampler: Sampler, turn: _Turn, buffer: Batch) -> int:
+    rows = slice(turn.place[0], turn.place[0] + 1)
+    outputs_for(policy, 0, buffer.observations[rows], buffer.outputs[rows])
+    return _draw(sampler, turn, buffer)
 
 
 _linked = functools.cache(kernel)
@@ -72,31 +66,40 @@ class Episode:
         self._env, self._sampler, self._policy = env, sampler, policy
         self._flatten = observation_flattener(space := env.observation_space, bool(env.states))
         self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
-        self._rng, self._bounded = np.zeros(1, np.uint64), np.zeros(env.actions.size)
-        # A Discrete action is by far the most usual, and a memoryview reads it fastest.
+        self._turn = _Turn(
+            np.zeros(2, np.int64), np.zeros(1, np.uint64), np.zeros(env.actions.size)
+        )
+        self._bounded = self._turn.bounded
+        # A memoryview reads and writes single numbers far faster than NumPy.
+        self._place, self._rng, self._numbers = (array.data for array in self._turn)
         self._is_discrete = isinstance(env.action_space, gym.spaces.Discrete)
-        self._numbers = self._bounded.data
         self._unflatten = ActionAdapter(env.action_space).unflatten
-        self._kernel: Callable[..., bool] | None = None
         self.write_into(buffer)
 
     def reset(
-        self, instance: Instance, keys: tuple[int, int], number: int = 0, row: int = 0
+        self,
+        instance: Instance,
+        keys: Sequence[int],
+        number: int = 0,
+        row: int = 0,
+        follows: bool = False,
     ) -> None:
-        """Begin the buffer's episode `number`, at its `row`."""
-        if number == len(self.buffer.lengths):
+        """Begin the buffer's episode `number`, at its `row`. `follows` is as in `Instance.reset`."""
+        if number == len(self._lengths):
             self.write_into(enlarged(self._env, self.buffer, 0, number + 1))
         self._instance, self._step_env, self._number = instance, instance.env.step, number
-        self._first_row = self.row = row
+        self._place[1] = self.row = row
         self._limit = row + (self._env.max_episode_steps or ENDLESS_STEPS)
         self.rewards: list[float] = []
         self._awaits_success = instance.watches_success
         env_key, self._rng[0] = keys
-        self._observe(*instance.reset(env_key))
+        self._observe(*instance.reset(env_key, follows))
 
     def step(self) -> bool:
         """Draw an action for the latest observation, and take it. False once the episode is over."""
-        if not self._draw_action(self.row):  # the network has broken down, which the update reports
+        self._place[0] = row = self.row
+        if not self._draw_action(1):  # the network has broken down, which the update reports
+            self._rewards[row] = 0.0
             self.rewards.append(0.0)
             return self._end(None, False, None)
         action = int(self._numbers[0]) if self._is_discrete else self._unflatten(self._bounded)
@@ -104,8 +107,9 @@ class Episode:
         if len(result) != 5:
             raise UsageError(f"The environment is written for the old gym: {OLD_GYM}")
         observation, reward, terminated, truncated, info = result
-        self.rewards.append(reward if type(reward) is float else as_number(reward))
-        self.row += 1
+        self._rewards[row] = reward = reward if type(reward) is float else as_number(reward)
+        self.rewards.append(reward)
+        self.row = row + 1
         if self._awaits_success and info and SUCCESS in info:
             self._awaits_success = not self._instance.read_info.number(info, SUCCESS) > 0
         if terminated or truncated:
@@ -136,17 +140,14 @@ class Episode:
             self.buffer.allowed[row] = self._instance.mask(observation, info)
 
     def _end(self, observation: Any, terminated: bool, info: Any) -> bool:
-        buffer, number, length = self.buffer, self._number, len(self.rewards)
-        rows = slice(self._first_row, self._first_row + length)
-        buffer.rewards[rows], buffer.t[rows] = self.rewards, np.arange(length)
-        buffer.lengths[number], buffer.terminated[number] = length, bool(terminated)
-        buffer.episode_returns[number] = self._instance.episode_return(self.rewards)
+        buffer, number, instance = self.buffer, self._number, self._instance
+        self._lengths[number], self._terminated[number] = len(self.rewards), bool(terminated)
+        self._returns[number] = instance.episode_return(self.rewards)
         buffer.final_observations[number] = 0 if observation is None else self._flatten(observation)
-        if self._env.info_keys:
-            # Success on any step counts.
-            has_succeeded = self._instance.watches_success and not self._awaits_success
-            info = {**(info or {}), SUCCESS: True} if has_succeeded else info
-            buffer.info[number] = self._instance.read_info(info)
+        if instance.watches_success and not self._awaits_success:  # success on any step counts
+            info = {**(info or {}), SUCCESS: True}
+        for column, key in enumerate(self._env.info_keys):
+            self._info[number, column] = instance.read_info.number(info or {}, key)
         return False
 
     def abandon(self) -> None:
@@ -157,15 +158,16 @@ class Episode:
         self.buffer, self._has_mask = buffer, self._env.has_mask
         self._room, self._size = buffer.observations.shape
         self._observations = buffer.observations.reshape(-1).data
+        self._rewards: Any = buffer.rewards.data
+        self._lengths, self._terminated = buffer.lengths.data, buffer.terminated.data
+        self._returns: Any = buffer.episode_returns.data
+        self._info: Any = buffer.info.data
         self._draw_action = self._drawing(buffer)
 
     def _drawing(self, buffer: Batch) -> Callable[[int], bool]:
-        """The kernel that draws the action at a row, and writes the environment's form to `_bounded`."""
-        arguments: tuple[object, ...] = (self._policy, buffer.observations) if self._policy else ()
-        arguments += self._sampler, self._rng, self._bounded
-        arguments += buffer.outputs, buffer.allowed, buffer.actions
-        if not self._kernel:
-            self._kernel = unchecked(
-                _linked(_compute_and_draw if self._policy else _draw), *arguments, 0
-            )
-        return functools.partial(self._kernel, *arguments)
+        """The kernel that draws an action. Its arguments are made ready once, not at every step."""
+        if self._policy:
+            arguments = self._policy, self._sampler, self._turn, buffer
+            return prepared([(_linked(_compute_and_draw), arguments)])
+        no_images = buffer._replace(observations=buffer.features)  # whose dtype would vary
+        return prepared([(_linked(_draw), (self._sampler, self._turn, no_images))])

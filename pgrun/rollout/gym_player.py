@@ -1,10 +1,10 @@
 """A process's share of a Gymnasium environment's episodes. Who plays one makes no difference to it."""
 
 import abc
-import contextlib
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from pgrun.envs.catalogue import EnvFacts
 from pgrun.envs.instance import Instance
 from pgrun.kernels.each import Layout, take
 from pgrun.kernels.link import kernel
-from pgrun.kernels.randomness import REPLAY
+from pgrun.kernels.randomness import REPLAY, TRAINING
 from pgrun.plugins.generators import saved_globals
 from pgrun.policy.distribution import Sampler
 from pgrun.policy.network import Act
@@ -50,7 +50,7 @@ class EpisodeQueue:
     ) -> None:
         self._size, self._by_steps, self._width = int(request.sizes[run]), request.by_steps, width
         self._counts = shared.get_obj() if shared else QueueCounts(needed=sys.maxsize)
-        self._lock = shared.get_lock() if shared else contextlib.nullcontext()
+        self._lock = shared.get_lock() if shared else threading.Lock()
         self._latest = range(0)
         # Only then can another process finish the batch while this one is in an episode.
         self.is_overtaken = self._is_overtaken if shared and request.by_steps else None
@@ -78,7 +78,31 @@ class EpisodeQueue:
 Instances = Callable[[int], Instance]
 
 _MOST_ON_A_CPU, _MOST_ON_A_GPU = 16, 64
-_episode_keys = kernel(episode_keys)
+_KEYS_AT_ONCE = 64
+
+
+@kernel
+def _write_keys(request: Request, run: int, first: int, keys: np.ndarray) -> None:
+    for index in range(len(keys)):
+        keys[index, 0], keys[index, 1] = episode_keys(request, run, first + index)
+
+
+class _Keys(dict[int, list[int]]):
+    """Of a run's episodes, by index. A call for each would cost more than a short episode."""
+
+    def __init__(self, request: Request, run: int) -> None:
+        self._of = request, run
+
+    def __missing__(self, index: int) -> list[int]:
+        _write_keys(*self._of, index, keys := np.empty((_KEYS_AT_ONCE, 2), np.uint64))
+        self.clear()
+        self.update(enumerate(keys.tolist(), index))
+        return self[index]
+
+
+def _follow_each_other(env: EnvFacts, request: Request) -> bool:
+    """Whether a batch's episodes are only ever played in order, so that seeding the first will do."""
+    return not env.is_stateless and request.purpose == TRAINING and request.group_size == 1
 
 
 class Played(NamedTuple):
@@ -125,8 +149,13 @@ class CompiledPlayer(GymPlayer):
         self.policy.load_state(state)
         episode, is_overtaken, indices = self._episode, queue.is_overtaken, list[int]()
         steps = length = 0
+        instance, keys, follows = (
+            instances(0),
+            _Keys(request, run),
+            _follow_each_other(self.env, request),
+        )
         while chosen := queue.take(length):
-            episode.reset(instances(0), _episode_keys(request, run, chosen[0]), len(indices), steps)
+            episode.reset(instance, keys[chosen[0]], len(indices), steps, follows and steps > 0)
             while episode.step():
                 if is_overtaken and is_overtaken():
                     episode.abandon()
@@ -162,14 +191,14 @@ class LockstepPlayer(GymPlayer):
         self, instances: Instances, request: Request, run: int, state: State, queue: EpisodeQueue
     ) -> list[Played]:
         self.policy.load_state(state)
-        act, played, steps = self.policy.frozen(), [], 0
+        act, played, steps, keys = self.policy.frozen(), [], 0, _Keys(request, run)
         if request.purpose == REPLAY:  # which compares episodes to the bit
             act = functools.partial(self._row_by_row, act)
         while chosen := queue.take(steps):
             while len(self._episodes) < len(chosen):
                 self._episodes.append(Episode(self.env, self.sampler, empty_batch(*self._room)))
-            keys, steps = [_episode_keys(request, run, index) for index in chosen], 0
-            self._play_together(act, instances, keys, queue)
+            follows, steps = _follow_each_other(self.env, request) and steps > 0, 0
+            self._play_together(act, instances, [keys[index] for index in chosen], follows, queue)
             for index, episode in zip(chosen, self._episodes, strict=False):
                 batch = take(episode.buffer, np.arange(len(episode.rewards)), np.arange(1))
                 played.append(Played([index], on_own_pages(batch)))
@@ -180,12 +209,17 @@ class LockstepPlayer(GymPlayer):
         return played
 
     def _play_together(
-        self, act: Act, instances: Instances, keys: list[tuple[int, int]], queue: EpisodeQueue
+        self,
+        act: Act,
+        instances: Instances,
+        keys: list[list[int]],
+        follows: bool,
+        queue: EpisodeQueue,
     ) -> None:
         going, put_back = self._episodes[: len(keys)], {}
         keeps_apart = self.separates_generators and len(going) > 1
         for slot, episode in enumerate(going):
-            episode.reset(instances(slot), keys[slot])
+            episode.reset(instances(slot), keys[slot], follows=follows)
             put_back[episode] = saved_globals() if keeps_apart else None
 
         def step(episode: Episode) -> bool:

@@ -200,7 +200,8 @@ class RuleEpisode(Episode, contextlib.ExitStack):
     def _drawing(self, buffer: Batch) -> Callable[[int], bool]:
         return self._choose
 
-    def _choose(self, row: int) -> bool:
+    def _choose(self, _: int) -> bool:
+        row = self.buffer.t[self.row] = self.row
         allowed, rule = self.buffer.allowed[row], self._rule.function
         if not rule:
             self._bounded[:] = self._at_random(allowed)

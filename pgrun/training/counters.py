@@ -59,6 +59,20 @@ def _count(lengths: PerEpisode, returns: PerEpisode, own: PerRun, ledger: PerRun
     own.done = own.budget_used >= 1 or at_goal
 
 
+@each_run
+def _episodes(own: PerRun, count: PerRun) -> None:
+    count[0] = own.episodes
+
+
+@each_run
+def _follow(own: PerRun, values: PerRun, now: PerRun) -> None:
+    last = len(values) - 1
+    place = min(own.budget_used, 1.0) * last
+    before = min(int(place), max(last - 1, 0))
+    share = place - before
+    now[0] = values[before] * (1 - share) + values[min(before + 1, last)] * share
+
+
 class Counters:
     """`table` has a record of COUNTERS for each run, and `ledgers` its latest returns.
 
@@ -76,13 +90,26 @@ class Counters:
             table["budget_used"],
             table["done"],
         )
-        self.ledgers, self._room = np.zeros((len(runs), 1, 3)), 0
+        self.ledgers, self._lasts = np.zeros((len(runs), 1, 3)), table["last"]
+        self._every_run = Layout.no_steps(len(runs))
+
+    def make_room(self, episodes: int) -> None:
+        if max(self._lasts.tolist()) + episodes >= (rows := self.ledgers.shape[1]):
+            self._begin_ledgers(self._tails(), room=episodes + _SPARE_ROWS + rows // 2)
 
     def add(self, batch: Batch) -> None:
-        if (most := max(batch.counts.tolist())) > self._room:
-            self._begin_ledgers(self._tails(), room=most + _SPARE_ROWS + self.ledgers.shape[1] // 2)
-        self._room -= most
+        self.make_room(max(batch.counts.tolist()))
         _count(batch.layout, batch.lengths, batch.episode_returns, self.table, self.ledgers)
+
+    def next_episodes(self) -> np.ndarray:
+        """[runs]: the number of each one's."""
+        return _episodes(self._every_run, self.table, np.empty((len(self.table), 1), np.int64))[
+            :, 0
+        ]
+
+    def follow(self, values: np.ndarray) -> np.ndarray:
+        """[runs]: where each has got to, moving linearly through its row of `values` over its budget."""
+        return _follow(self._every_run, self.table, values, np.empty((len(values), 1)))[:, 0]
 
     def spread(self, row: int) -> float:
         """The standard deviation of the returns in a run's score, or of its last ten."""
@@ -93,16 +120,16 @@ class Counters:
 
     def _tails(self) -> np.ndarray:
         """The rows that are still needed, padded with zeros."""
-        lasts = self.table["last"]
+        lasts = self._lasts
         firsts = np.minimum(self.table["first"], lasts - RECENT_EPISODES).clip(0)
         rows = firsts[:, None] + np.arange((lasts - firsts).max() + 1)
         tails = self.ledgers[np.arange(len(rows))[:, None], rows.clip(max=lasts[:, None])]
         return np.where((rows <= lasts[:, None])[..., None], tails, 0)
 
     def _begin_ledgers(self, tails: np.ndarray, room: int) -> None:
-        self.ledgers, self._room = np.pad(tails, [(0, 0), (0, room), (0, 0)]), room
+        self.ledgers = np.pad(tails, [(0, 0), (0, room), (0, 0)])
         self.table["first"], self.table["last"] = 0, tails[:, :, STEPS].argmax(1)
-        nothing = Layout.no_steps(len(self.table))
+        nothing = self._every_run
         _count(nothing, nothing.lengths, np.zeros(len(self.table)), self.table, self.ledgers)
 
     def state(self) -> State:

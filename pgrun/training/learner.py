@@ -1,6 +1,6 @@
 """All that a population learns with: policy, rollout, estimator and update rule. Arrays are by run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from pgrun.estimator.baselines.base import Context, Metrics
 from pgrun.estimator.estimator import Estimator
 from pgrun.kernels.randomness import EVALUATION, TRAINING
 from pgrun.messages import notify
+from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.policy import Backend, Policy
 from pgrun.rollout.base import Request, episodes_per_start
 from pgrun.rollout.batch import Batch
@@ -28,6 +29,9 @@ from pgrun.updates.optimisers import Optimiser
 
 # The critic's weights and the scale of its targets.
 _CRITIC = ("estimator/baseline/network/", "estimator/baseline/targets/")
+
+
+Part = tuple[Objective, np.ndarray, np.ndarray]  # with its outputs and its gradient
 
 
 def make_estimator(context: Context) -> Estimator:
@@ -69,8 +73,11 @@ class Learner(Composite):
         }
         self._seeds = np.array([run.seed for run in runs])
         self._sizes = np.array([run.steps_per_update or run.episodes_per_update for run in runs])
+        self.most_episodes = int(self._sizes.max())  # in a run's batch
         self._part_steps = np.array([run.part_steps for run in runs])
         self._lr = np.array([run.lr for run in runs])
+        self._lr_schedule = self._lr[:, None] * ([1, 0] if shared.lr_decay else [1])
+        self._fades = shared.table_decay and env.states and not env.actions.continuous
         self._eval_every = np.array([run.eval_every or 0 for run in runs])
 
     def start_from(self, origins: Mapping[int, Checkpoint]) -> None:
@@ -110,32 +117,47 @@ class Learner(Composite):
             )
 
     def collect(self) -> Batch:
-        shared, first = self.settings, self.counters.episodes.copy()
+        shared, first = self.settings, self.counters.next_episodes()
         sizes, by_steps = self._sizes * self.active, shared.steps_per_update is not None
         return self.rollout.play(
             Request(TRAINING, self._seeds, first, sizes, by_steps, episodes_per_start(shared))
         )
 
     def learning_rates(self) -> np.ndarray:
-        return self._lr * (1 - self.counters.budget_used) if self.settings.lr_decay else self._lr
+        return self.counters.follow(self._lr_schedule)
 
-    def update(
-        self, whole: Objective, outputs: np.ndarray, gradient: np.ndarray, rates: np.ndarray
-    ) -> Metrics:
-        """Apply the rule to the batch, or to each of its parts in turn. Gives the first one's metrics."""
+    def parts_of(self, whole: Objective, outputs: np.ndarray) -> Iterator[Part]:
+        """The batch, or each part of a long one. Take each one's step before asking for the next."""
+        for part, own in in_parts(whole, outputs, self._part_steps):
+            yield part, own, self.rule.gradient(part, own)
+
+    def update(self, parts: Iterable[Part], rates: np.ndarray) -> Metrics:
+        """Apply the rule to each part in turn. Gives the first one's metrics."""
         metrics = []
-        for part, own_outputs, own_gradient in in_parts(whole, outputs, gradient, self._part_steps):
-            step = self._scale.measure(part, own_outputs, rates) if self._scale else None
-            metrics.append(self.rule.update(part, own_gradient, rates, self.counters.updates))
+        for part, outputs, gradient in parts:
+            step = self._scale.measure(part, outputs, rates) if self._scale else None
+            metrics.append(self.rule.update(part, outputs, gradient, rates, self.counters.updates))
             if self._scale and step:
                 self._scale.take(step)
                 self.policy.normaliser.forget(step.memory)
                 self.estimator.baseline.forget(step.memory)
-        if self.policy.states and not self.policy.actions.continuous:
+        if self._fades:
             # It fades faster than the steps do, so that the last policy is sharp.
-            decay = self.settings.table_decay * (rates / self._lr) ** 2 * (whole.layout.counts > 0)
+            decay = self.settings.table_decay * (rates / self._lr) ** 2 * self.active
             self.policy.network.parameters *= 1 - decay[:, None]
-        return metrics[0] if metrics else {}  # a broken policy has no part to learn from
+        return metrics[0]
+
+    def most_steps_to_replay(self) -> int:
+        """The most that a batch could have, if that is few and kernels do its whole update. Or else 0."""
+        shared, env, network = self.settings, self.env, self.policy.network
+        if not (env.dynamics and isinstance(network, CompiledMlp) and shared.episodes_per_update):
+            return 0
+        is_simple = shared.update in ("batch", "per_step") and self.estimator.baseline.can_replay
+        has_more = (
+            shared.uses_torch or shared.eval_every or env.has_mask or self._scale or self._fades
+        )
+        steps = sum((self._sizes * self.active).tolist()) * (env.max_episode_steps or 0)
+        return steps if is_simple and not has_more and network.is_one_part(steps) else 0
 
     def evaluate_where_due(self, batch: Batch) -> np.ndarray:
         """The mean return of fresh episodes if `batch` passed a multiple of `eval_every`, else NaN."""

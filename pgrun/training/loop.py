@@ -1,13 +1,15 @@
 """The training loop: collect episodes, weigh each step, take the gradient, update, record."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pgrun.kernels.link import working_clock
+from pgrun.kernels.link import kernel, working_clock
+from pgrun.kernels.replay import STOP, call, prepared, recording
 from pgrun.messages import UsageError
 from pgrun.rollout.batch import Batch, find_faults
 from pgrun.store.checkpoint import Checkpoint, read_checkpoint
@@ -22,6 +24,18 @@ _FLUSH_SECONDS, _PROGRESS_SECONDS = 2.0, 0.1
 _EVALUATION = "eval/return"
 # Seconds that a stop waits for episodes. A resume plays a batch again, but not an evaluation.
 _BATCH_PATIENCE, _EVAL_PATIENCE = 2.0, 20.0
+
+
+# In updates, but for the last. A replay cannot be interrupted, so it lasts only some milliseconds.
+_WORTH_REPLAYING, _MOST_REPLAYED, _STEPS_IN_A_REPLAY = 200, 2**13, 2**17
+
+
+@kernel
+def _check_due(counters: np.ndarray, active: np.ndarray, marks: np.ndarray) -> int:
+    for run in range(len(counters)):
+        if active[run] and (counters[run].done or counters[run].budget_used >= marks[run]):
+            return STOP
+    return 0
 
 
 class Progress(NamedTuple):
@@ -65,7 +79,7 @@ class Loop:
         with contextlib.closing(self._watchdog):
             while self._continues():
                 with contextlib.suppress(Abandoned):  # the next round saves and stops
-                    self._update()
+                    self._replay(times) if (times := self._times_to_replay()) else self._update()
 
     def _update(self) -> None:
         learner, metrics = self._learner, self._recorder.metrics
@@ -77,7 +91,7 @@ class Loop:
             policy.check_acted(batch)
             estimate = estimator.estimate(batch)  # G, b and w
             objective = estimator.objective(policy, batch, estimate)
-            gradient = objective.gradient(batch.outputs)
+            first = part, _, gradient = next(parts := learner.parts_of(objective, batch.outputs))
             gradient_norms = norms(gradient, objective.layout)
             for run, message in find_faults(raw, gradient_norms, counters.episodes).items():
                 self._save(np.array([run]), "failed", message)
@@ -88,9 +102,11 @@ class Loop:
         self._recorder.latest = raw
         self._recorder.snapshots.consider_best(batch)
         learner.rollout.accept_batch()
-        metrics.add(batch, estimate, objective, gradient_norms, rates, of_baseline)
+        metrics.add(batch, estimate, objective.terms, gradient_norms, rates, of_baseline)
+        if part.latest_extra_loss is not None:
+            metrics.add_loss(part.latest_extra_loss)
 
-        of_rule = learner.update(objective, batch.outputs, gradient, rates)
+        of_rule = learner.update(itertools.chain([first], parts), rates)
         policy.normaliser.update(raw.observations, objective.layout)
         learner.backend.threads.finish()  # the critic's steps
         for name, values in of_rule.items():
@@ -98,9 +114,34 @@ class Loop:
         if learner.settings.eval_every:
             self._evaluate(batch)
 
+    def _times_to_replay(self) -> int:
+        """0 unless updates are tiny, and so many that they repay the milliseconds of setting up."""
+        learner, counters = self._learner, self._learner.counters
+        if not (steps := learner.most_steps_to_replay()) or learner.settings.checkpoint_seconds < 1:
+            return 0
+        is_long = counters.updates.max() > _WORTH_REPLAYING * counters.budget_used.max()
+        return min(_STEPS_IN_A_REPLAY // steps, _MOST_REPLAYED) if is_long else 0
+
+    def _replay(self, times: int) -> None:
+        """One update, and up to so many more of the same. At a fault they stop, for `_update` to meet it."""
+        learner, recorder = self._learner, self._recorder
+        episodes = (times + 1) * learner.most_episodes
+        learner.counters.make_room(episodes)
+        recorder.metrics.make_room(times + 1, episodes)
+        marks, active = recorder.snapshots.next_marks, learner.active.copy()
+        with recording() as calls:
+            self._update()
+            goes_on = not call(_check_due, learner.counters.table, active, marks)
+        if goes_on and np.array_equal(active, learner.active):
+            prepared(calls)(times)
+        if latest := recorder.latest:  # without its spare room
+            recorder.latest = latest.select(np.arange(len(latest.lengths)), latest.counts)
+
     def _evaluate(self, batch: Batch) -> None:
         metrics, evaluate = self._recorder.metrics, self._learner.evaluate_where_due
-        metrics.set_latest(_EVALUATION, np.nan)  # in case it is cut short
+        metrics.set_latest(
+            _EVALUATION, np.full(len(batch.counts), np.nan)
+        )  # in case it is cut short
         with self._saving_on_error():
             means = self._watchdog.call(lambda: evaluate(batch), _EVAL_PATIENCE)
         metrics.set_latest(_EVALUATION, means)

@@ -63,7 +63,7 @@ class Snapshots:
         self._policy, self._rollout = learner.policy, learner.rollout
         self._counters = learner.counters
         self._kept = [dict(checkpoint.kept) if checkpoint else {} for checkpoint in saved]
-        self._next_mark = _mark_after(self._counters.budget_used)
+        self.next_marks = _mark_after(self._counters.budget_used)
         self._keep(np.flatnonzero([checkpoint is None for checkpoint in saved]))
 
         # The best changes at nearly every update, so it stays in the policy's own layout.
@@ -92,9 +92,9 @@ class Snapshots:
                 )
 
     def keep_periodic(self, active: np.ndarray) -> None:
-        if np.count_nonzero(due := self._counters.budget_used >= self._next_mark):
+        if np.count_nonzero(due := self._counters.budget_used >= self.next_marks):
             self._keep(np.flatnonzero(due & active))
-            self._next_mark = _mark_after(self._counters.budget_used)
+            self.next_marks = _mark_after(self._counters.budget_used)
 
     def consider_best(self, batch: Batch) -> None:
         """Call once the batch is counted, but before the rollout accepts it and the policy learns."""

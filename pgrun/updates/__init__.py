@@ -1,9 +1,8 @@
 """Update rules, which turn an objective into steps, and the optimisers that take them."""
 
-from pgrun.updates.batch import BatchUpdate
+from pgrun.updates.batch import BatchUpdate, PerStepUpdate
 from pgrun.updates.clipped import ClippedUpdate
 from pgrun.updates.natural import NaturalUpdate
-from pgrun.updates.per_step import PerStepUpdate
 
 UPDATE_RULES: dict[str, type[BatchUpdate]] = {
     "batch": BatchUpdate,

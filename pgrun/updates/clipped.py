@@ -1,109 +1,127 @@
 """`update=clipped`: several passes over the batch, with a clipped ratio (PPO; Schulman et al., 2017)."""
 
+import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pgrun.config.schema import Settings
-from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
-from pgrun.kernels.randomness import SHUFFLING, integer, stream_key
-from pgrun.policy.distribution import mean_kl
+from pgrun.kernels.each import PerRun, PerStep, add_rows
+from pgrun.kernels.link import inlined
+from pgrun.kernels.simd import LANES
+from pgrun.policy.distribution import mean_kl, score
 from pgrun.updates.batch import BatchUpdate
+from pgrun.updates.minibatches import climb, new_plan
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
 
 _FAR_PAST, _HALVINGS = 4, 10
+_STEPS_FOR_KL = 256  # at least
 
 
-@each_run
-def clip_weights(
-    weights: PerStep,
-    log_probs: PerStep,
-    old_log_probs: PerStep,
-    epsilon: PerRun[float],
-    count: PerRun,
+class ClippedTerms(NamedTuple):
+    options: np.ndarray
+    actions: PerStep
+    allowed: PerStep
+    advantages: PerStep  # w
+    entropy_bonus: PerRun
+    num_episodes: (
+        PerRun  # a minibatch's share of N, so that its gradient estimates the whole batch's
+    )
+    old_log_probs: PerStep
+    epsilon: PerRun
+    # Filled in along with the slopes.
+    weights: PerStep
+    plan: PerRun
+    counts: PerRun  # of the clipped steps, and of all
+
+
+@inlined
+def clipped_slopes(
+    terms: ClippedTerms, step: int, steps: int, outputs: np.ndarray, slopes: np.ndarray
 ) -> None:
     """The gradient of min(w ρ, w clip(ρ, 1 − ε, 1 + ε)) is w ρ ∇log π, or 0 where the clip binds.
 
-    So w becomes w ρ or 0, in place, where ρ = π(a) / π_old(a). `count` gains the clipped steps.
+    ρ = π(a) / π_old(a). The mean of ρ − 1 − log ρ over the old policy's actions is the KL.
     """
-    for step in range(len(weights)):
-        weight, ratio = weights[step], math.exp(log_probs[step] - old_log_probs[step])
-        is_clipped = (weight > 0 and ratio > 1 + epsilon) or (weight < 0 and ratio < 1 - epsilon)
-        weights[step] = 0 if is_clipped or weight == 0 else weight * ratio
-        count[0] += is_clipped
+    allowed, action = terms.allowed[step], terms.actions[step]
+    scores = score(terms.options, outputs, allowed, action, 1.0, 0.0, slopes)
+    terms.weights[step] = _clipped_weight(terms, step, scores[0] - terms.old_log_probs[step])
+    weight = terms.weights[step] / terms.num_episodes
+    bonus = terms.entropy_bonus / terms.num_episodes
+    for index in range(len(slopes)):
+        slopes[index] *= weight
+    if bonus:
+        score(terms.options, outputs, allowed, action, weight, bonus, slopes)
 
 
-@each_run
-def _assign(
-    seed: PerRun[int], epoch: PerRun[int], minibatches: int, rng: np.ndarray, numbers: PerStep
-) -> None:
-    """Give the steps to minibatches of even size at random, by an inside-out Fisher-Yates shuffle."""
-    rng[0] = stream_key(seed, SHUFFLING, epoch)
-    for step in range(len(numbers)):
-        other = integer(rng, step + 1)
-        numbers[step] = numbers[other]
-        numbers[other] = step % minibatches
+@inlined
+def _clipped_weight(terms: ClippedTerms, step: int, log_ratio: float) -> float:
+    w, ratio = float(terms.advantages[step]), math.exp(log_ratio)
+    is_clipped = ratio > 1 + terms.epsilon if w > 0 else (ratio < 1 - terms.epsilon) & (w < 0)
+    terms.plan.kl += ratio - 1 - log_ratio
+    terms.counts[0] += is_clipped
+    terms.counts[1] += 1
+    return 0.0 if is_clipped or w == 0 else w * ratio
 
 
 class ClippedUpdate(BatchUpdate):
     def __init__(self, runs: Sequence[Settings], optimiser: Optimiser) -> None:
         super().__init__(runs, optimiser)
-        self._seeds = np.array([run.seed for run in runs])
+        self._clipped, self._max_kl = runs[0].clipped, runs[0].clipped.max_kl or math.inf
         self._epsilon = np.array([run.clipped.epsilon for run in runs])
-        self._max_kl = runs[0].clipped.max_kl
+        # The clip alone lets a policy drift without bound.
+        self._plan = new_plan(len(runs), seed=[run.seed for run in runs], max_kl=self._max_kl)
+
+    def gradient(self, objective: Objective, outputs: np.ndarray) -> np.ndarray:
+        """Its steps take their own. In its place, the sum of the slopes shows whether it would be finite."""
+        objective.extra_loss(outputs)
+        slopes = objective.slopes(outputs)  # and the log-probabilities
+        sums = add_rows(
+            objective.layout, slopes, np.zeros((len(self.runs), len(slopes[0])), np.float32)
+        )
+        return sums.sum(1, keepdims=True).repeat(LANES, 1)
 
     def update(
-        self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
+        self,
+        objective: Objective,
+        outputs: np.ndarray,
+        gradient: np.ndarray,
+        rates: np.ndarray,
+        updates: np.ndarray,
     ) -> dict[str, np.ndarray]:
-        layout, terms, before = objective.layout, objective.terms, objective.outputs()
-        within_kl, clipped, seen = layout.counts > 0, np.zeros(len(rates)), np.zeros(len(rates))
-        start = objective.network.parameters.copy()
-        for is_chosen, parts in self._minibatches(objective, updates):
-            part = objective.minibatch(is_chosen)
-            own, outputs = part.layout, part.outputs()
-            if self._max_kl is not None:  # the clip alone lets a policy drift without bound
-                kl = mean_kl(own, terms.options, part.terms.allowed, before[is_chosen], outputs)
-                within_kl &= kl <= self._max_kl
-                if not within_kl.any():
-                    break
-            # As a share of N episodes, each minibatch's gradient estimates the whole batch's.
-            part.terms = part.terms._replace(num_episodes=terms.num_episodes / parts)
-            part.slopes(outputs)  # for the log-probabilities
-            old, count = terms.log_probs[is_chosen], np.zeros((len(rates), 1))
-            clip_weights(own, part.terms.weights, part.terms.log_probs, old, self._epsilon, count)
-            steps = own.steps * within_kl
-            clipped, seen = clipped + count[:, 0] * within_kl, seen + steps
-            self.optimiser.ascend(part.gradient(outputs), Layout.of_runs(steps), rates)
-        return {"kl": self._take_back(objective, before, start), "clipped_share": clipped / seen}
+        plan, epochs, parts = self._plan, self._clipped.epochs, self._clipped.minibatches
+        if objective.network.has_memory:
+            parts = min(parts, len(objective.layout.lengths))
+        plan["parts"], plan["turns"], plan["epoch"] = parts, epochs * parts, epochs * updates
+        old, start = objective.terms, objective.network.parameters.copy()
+        terms = ClippedTerms(
+            old.options, old.actions, old.allowed, old.weights, old.entropy_bonus, old.num_episodes / parts,
+            old.log_probs, self._epsilon, np.empty_like(old.weights), plan, np.zeros((len(rates), 2)),
+        )  # fmt: skip
+        clipped = dataclasses.replace(objective, slopes_at=clipped_slopes, terms=terms)
+        climb(clipped, self.optimiser, plan, rates)
+        return {
+            "gradient_norm": plan["first_norm"].copy(),
+            "kl": self._take_back(objective, outputs, start),
+            "clipped_share": terms.counts[:, 0] / terms.counts[:, 1],
+        }
 
     def _take_back(self, objective: Objective, before: np.ndarray, start: np.ndarray) -> np.ndarray:
         """One minibatch can overshoot by any amount. Halve such an update, and at last undo it.
 
-        Returns the KL of what is left.
+        Returns the KL of what is left, on evenly spaced steps.
         """
+        if (is_chosen := next(objective.turns(np.full(len(start), _STEPS_FOR_KL)))) is not None:
+            objective, before = objective.minibatch(is_chosen), before[is_chosen]
         terms, parameters = objective.terms, objective.network.parameters
         for share in (*[0.5] * _HALVINGS, 0.0, None):
             kl = mean_kl(
                 objective.layout, terms.options, terms.allowed, before, objective.outputs()
             )
-            if share is None or not (too_far := kl > _FAR_PAST * (self._max_kl or math.inf)).any():
+            if share is None or not (too_far := kl > _FAR_PAST * self._max_kl).any():
                 break
             parameters[too_far] = (start + np.float32(share) * (parameters - start))[too_far]
         return kl
-
-    def _minibatches(
-        self, objective: Objective, updates: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, int]]:
-        """Each epoch's in turn: flags for its steps, and how many minibatches make up the batch."""
-        epochs, parts = self.runs[0].clipped.epochs, self.runs[0].clipped.minibatches
-        layout = shuffled = objective.layout
-        if by_episode := objective.network.has_memory:  # a step then needs its whole past
-            shuffled, parts = Layout.of_runs(layout.counts), min(parts, len(layout.lengths))
-        numbers, rng = np.zeros(shuffled.lengths.sum(), np.int64), np.zeros(1, np.uint64)
-        for epoch in range(epochs):
-            _assign(shuffled, self._seeds, updates * epochs + epoch, parts, rng, numbers)
-            of_steps = numbers.repeat(layout.lengths) if by_episode else numbers
-            for minibatch in range(min(parts, layout.steps.max())):
-                yield of_steps == minibatch, parts

@@ -7,6 +7,7 @@ import numpy as np
 from pgrun.config.schema import Settings
 from pgrun.kernels.each import Layout
 from pgrun.policy.distribution import mean_kl, times_curvature
+from pgrun.policy.network import Linearised
 from pgrun.updates.batch import BatchUpdate
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser, dots, norms
@@ -14,15 +15,11 @@ from pgrun.updates.optimisers import Optimiser, dots, norms
 _TRIES, _AIMED_TRIES = 10, 3
 
 
-def fisher_product(objective: Objective, outputs: np.ndarray, vector: np.ndarray) -> np.ndarray:
+def fisher_product(objective: Objective, at: Linearised, vector: np.ndarray) -> np.ndarray:
     """F v = Jᵀ M J v, where J is the network's Jacobian and M the KL's curvature in its outputs."""
-    network = objective.network
-    inputs = objective.inputs
-    layout = objective.layout
-    terms = objective.terms
-    changes = network.jvp(inputs, layout, vector)
-    times_curvature(layout, terms.options, terms.allowed, outputs, changes)
-    return network.vjp(inputs, layout, changes)
+    terms, changes = objective.terms, at.jvp(vector)
+    times_curvature(objective.layout, terms.options, terms.allowed, at.outputs, changes)
+    return at.vjp(changes)
 
 
 def conjugate_gradients(
@@ -53,21 +50,26 @@ class NaturalUpdate(BatchUpdate):
         self._damping = np.array([[run.natural.damping] for run in runs], np.float32)
 
     def update(
-        self, objective: Objective, gradient: np.ndarray, rates: np.ndarray, updates: np.ndarray
+        self,
+        objective: Objective,
+        outputs: np.ndarray,
+        gradient: np.ndarray,
+        rates: np.ndarray,
+        updates: np.ndarray,
     ) -> dict[str, np.ndarray]:
-        layout, before, max_kl = objective.layout, objective.outputs(), self._kl_per_rate * rates
+        layout, at, max_kl = objective.layout, objective.linearised(), self._kl_per_rate * rates
         # Solved in the optimiser's units, so that the damping means the same at any scale of action.
         units = self.optimiser.arrays.units if self.optimiser.arrays.units.size else np.float32(1)
         gradient = gradient * units
         direction = gradient * _ratio(np.ones(len(rates)), norms(gradient, layout))
         x = units * conjugate_gradients(
-            lambda v: units * fisher_product(objective, before, units * v) + self._damping * v,
+            lambda v: units * fisher_product(objective, at, units * v) + self._damping * v,
             direction, layout, self.runs[0].natural.cg_steps,
         )  # fmt: skip
         # To second order, the KL of a step s is ½ sᵀFs.
-        curvature = dots(x, fisher_product(objective, before, x), layout)
+        curvature = dots(x, fisher_product(objective, at, x), layout)
         step = x * np.sqrt(_ratio(2 * max_kl, curvature))
-        return {"kl": _backtrack(objective, before, step, max_kl)}
+        return {"kl": _backtrack(objective, at.outputs, step, max_kl)}
 
 
 def _backtrack(

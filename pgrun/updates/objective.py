@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -10,14 +10,15 @@ import numpy as np
 from pgrun.kernels.each import ForEach, Layout, PerStep, each_run, take
 from pgrun.kernels.link import Function
 from pgrun.policy.mlp import CompiledMlp
-from pgrun.policy.network import AfterHistory, Network
+from pgrun.policy.network import AfterHistory, Linearised, Network
 
+Vjp = Callable[[np.ndarray], np.ndarray]
 slopes_at: Any = None  # stands for an objective's own function, and is bound when it is linked
 
 
 def _all_slopes(terms: Any, outputs: PerStep, slopes: PerStep) -> None:
     for step in range(len(outputs)):
-        slopes_at(terms, step, outputs[step], slopes[step])
+        slopes_at(terms, step, len(outputs), outputs[step], slopes[step])
 
 
 @functools.cache
@@ -29,8 +30,9 @@ def linked(function: Function, slopes_at: Function) -> ForEach:
 class Objective:
     """A step's slopes are ∂objective/∂outputs, one for each of the network's outputs at that step.
 
-    `slopes_at(terms, step, outputs, slopes)` writes them. It is `surrogate_slopes` for the policy, and
-    `error_slopes` for the critic. `terms` is a NamedTuple of whatever else that function needs.
+    `slopes_at(terms, step, steps, outputs, slopes)` writes them, for one of the `steps` in the sum. It
+    is `surrogate_slopes` for the policy, and `error_slopes` for the critic. `terms` is a NamedTuple of
+    whatever else that function needs.
     """
 
     network: Network
@@ -38,7 +40,7 @@ class Objective:
     inputs: np.ndarray
     slopes_at: Function
     terms: Any
-    latest_extra_loss: float | None = None  # as `gradient` last found it, if there is a loss term
+    latest_extra_loss: float | None = None  # if there is a loss term
 
     @property
     def is_compiled(self) -> bool:
@@ -52,9 +54,15 @@ class Objective:
         all_slopes = linked(_all_slopes, self.slopes_at)
         return all_slopes(self.layout, self.terms, outputs, np.empty_like(outputs))
 
-    def gradient(self, outputs: np.ndarray) -> np.ndarray:
+    def linearised(self) -> Linearised:
+        return self.network.linearised(self.inputs, self.layout)
+
+    def gradient(self, outputs: np.ndarray, vjp: Vjp | None = None) -> np.ndarray:
         """[runs, size], by the chain rule. `outputs` are the network's at its present parameters."""
-        return self.network.vjp(self.inputs, self.layout, self.slopes(outputs))
+        return (vjp or self._vjp)(self.slopes(outputs))
+
+    def _vjp(self, slopes: np.ndarray) -> np.ndarray:
+        return self.network.vjp(self.inputs, self.layout, slopes)
 
     def extra_loss(self, outputs: np.ndarray) -> float:
         """What a user's loss term takes off the sum."""
@@ -71,7 +79,7 @@ class Objective:
             steps, Layout.of_runs(np.bincount(runs[steps], minlength=len(self.layout.counts)))
         )
 
-    def turns(self, sizes: np.ndarray) -> Iterator[np.ndarray | None]:
+    def turns(self, sizes: np.ndarray) -> Iterator[Any]:
         """Flags for each part, with a run's steps dealt in turn to as many parts as have its size.
 
         None stands for the whole, as with a size of 0, or a memory, which needs whole episodes.

@@ -68,8 +68,13 @@ def dots(first: np.ndarray, second: np.ndarray, layout: Layout) -> np.ndarray:
     return _dots(layout, first, second, np.zeros((len(first), 1))).reshape(-1)
 
 
+@each_run
+def _norms(gradient: PerRun, result: PerRun) -> None:
+    result[0] = math.sqrt(np.float64(dot(gradient, gradient)))
+
+
 def norms(gradient: np.ndarray, layout: Layout) -> np.ndarray:
-    return np.sqrt(dots(gradient, gradient, layout))
+    return _norms(layout, gradient, np.zeros((len(gradient), 1))).reshape(-1)
 
 
 class Optimiser:

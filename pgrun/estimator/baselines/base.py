@@ -1,4 +1,4 @@
-"""The baseline's interface, which on its own is `baseline=none`."""
+"""The baseline's interface, and `baseline=none`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +21,10 @@ class Context(NamedTuple):
 
 
 class Baseline(Composite):
-    """b = 0. One instance serves every run of a population; G and b are float32 [steps]."""
+    """One instance serves every run of a population; G and b are float32 [steps]."""
+
+    # Whether it keeps to the rules of kernels/replay.py, which makes tiny updates far quicker.
+    can_replay = False
 
     def __init__(self, context: Context) -> None:
         self.context, self.parts = context, {}
@@ -36,3 +39,9 @@ class Baseline(Composite):
 
     def forget(self, shares: np.ndarray) -> None:
         """The actions have shrunk, so earlier returns should keep only this share of their weight."""
+
+
+class NoBaseline(Baseline):
+    """b = 0"""
+
+    can_replay = True

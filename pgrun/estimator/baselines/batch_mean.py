@@ -12,6 +12,8 @@ from pgrun.rollout.batch import Batch
 
 @each_run
 def _add_at_each_time(values: PerStep, t: PerStep, sums: PerRun) -> None:
+    for time in range(len(sums)):
+        sums[time] = 0
     for step in range(len(t)):
         sums[t[step]] += values[step]
 
@@ -23,7 +25,7 @@ def _groups_and_sums(
     groups = Layout(
         batch.lengths, np.full(len(batch.lengths) // size, size) if size else batch.counts
     )
-    sums = np.zeros((len(groups.counts), batch.lengths.max()))
+    sums = np.empty((len(groups.counts), batch.longest))
     return groups, _add_at_each_time(groups, returns, batch.t, sums)
 
 
@@ -45,12 +47,16 @@ def leave_one_out(t: PerStep, returns: PerStep, sums: PerRun, n: PerRun[int], ou
 
 
 class BatchMean(Baseline):
+    can_replay = True
+
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         groups, sums = _groups_and_sums(batch, returns, self.context.runs[0].group_size)
         return batch_mean(groups, batch.t, sums, groups.counts)
 
 
 class LeaveOneOut(Baseline):
+    can_replay = True
+
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         groups, sums = _groups_and_sums(batch, returns, self.context.runs[0].group_size)
         return leave_one_out(groups, batch.t, returns, sums, groups.counts)

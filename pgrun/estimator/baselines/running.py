@@ -30,13 +30,15 @@ def add_batch(t: PerStep, returns: PerStep, lengths: PerEpisode, table: PerRun) 
 
 
 class Running(Baseline):
+    can_replay = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._table = np.zeros((len(context.runs), 2, 1))
 
     def _table_for(self, batch: Batch) -> np.ndarray:
         """It grows with the longest episode seen, not with the time limit."""
-        if (shortfall := batch.lengths.max() - self._table.shape[2]) > 0:
+        if (shortfall := batch.longest - self._table.shape[2]) > 0:
             self._table = np.pad(self._table, [(0, 0), (0, 0), (0, shortfall)])
         return self._table
 

@@ -15,9 +15,9 @@ from pgrun.policy.normaliser import Normaliser
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
 from pgrun.state import State, under, within
+from pgrun.updates.minibatches import climb, new_plan
 from pgrun.updates.objective import Objective
 from pgrun.updates.optimisers import Optimiser
-from pgrun.updates.per_step import step_through
 
 # A table has an entry for each state, so at the full rate it would learn each batch's luck by heart.
 _TABLE_RATE = 0.05
@@ -83,10 +83,12 @@ class ErrorTerms(NamedTuple):
 
 
 @inlined
-def error_slopes(terms: ErrorTerms, step: int, outputs: np.ndarray, slopes: np.ndarray) -> None:
+def error_slopes(
+    terms: ErrorTerms, step: int, steps: int, outputs: np.ndarray, slopes: np.ndarray
+) -> None:
     """The slope of −½ (standardised G − network)²."""
     target = (terms.returns[step] - terms.shift[0]) * terms.scale[0]
-    slopes[0] = (target - outputs[0]) / (len(terms.returns) if terms.is_mean else 1)
+    slopes[0] = (target - outputs[0]) / (steps if terms.is_mean else 1)
 
 
 @each_run
@@ -126,13 +128,16 @@ class Value(Baseline):
         super().__init__(context)
         runs, self._critic = context.runs, context.runs[0].critic
         # The policy's and the critic's steps do not depend on each other, and the loop waits for both.
-        # Only the natural step stays in kernels long enough that the two do not fight over the GIL.
-        self._learns_beside_policy = runs[0].update == "natural"
+        # Under the other rules, the policy's are over before a thread could wake.
+        self._learns_beside_policy = runs[0].update in ("natural", "clipped")
         states = context.policy.states
         sees_time = self._critic.time_input and not self._critic.bootstrap and not states
         self._inputs = CriticInputs(context.policy, sees_time, context.episode_limit)
         self._rates = np.array([run.critic.lr for run in runs]) * (_TABLE_RATE if states else 1)
-        self._part_steps = np.array([run.part_steps for run in runs])
+        self._plan = new_plan(
+            len(runs), parts=self._critic.minibatches, turns=self._critic.gradient_steps,
+            split_steps=[run.part_steps for run in runs],
+        )  # fmt: skip
 
         shape = Architecture([self._inputs.size, *self._critic.hidden, 1], "relu")
         shape = Architecture([states, 1], TABLE) if states else shape
@@ -143,6 +148,7 @@ class Value(Baseline):
         self._optimiser = Optimiser(self._critic.optimizer, self._network)
         self._targets = Normaliser(len(runs), 1)
         self._latest: Evaluated | None = None
+        self.can_replay = not self._critic.bootstrap and runs[0].update != "per_step"
 
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         return self.evaluate(batch).values
@@ -176,7 +182,6 @@ class Value(Baseline):
         return {"critic_loss": losses[:, 0]}
 
     def forget(self, shares: np.ndarray) -> None:
-        self.context.backend.threads.finish()
         self._targets.forget(shares)
 
     def _objective(self, before: Evaluated, returns: np.ndarray, is_mean: bool) -> Objective:
@@ -189,25 +194,15 @@ class Value(Baseline):
     def _learn(self, before: Evaluated, returns: np.ndarray) -> None:
         whole = self._objective(before, returns, is_mean=True)
 
-        def take_steps() -> None:
-            for turn in whole.turns(self._part_steps):
-                minibatches = self._minibatches(whole if turn is None else whole.minibatch(turn))
-                for step in range(self._critic.gradient_steps):
-                    if own := minibatches[step % len(minibatches)]:
-                        outputs = before.outputs if own is whole and not step else own.outputs()
-                        self._optimiser.ascend(own.gradient(outputs), own.layout, self._rates)
-
-        if self._learns_beside_policy and whole.is_compiled:
-            self.context.backend.threads.start(take_steps)
+        critic, optimiser = self._critic, self._optimiser
+        if critic.gradient_steps == critic.minibatches == 1 and not self._plan["split_steps"][0]:
+            optimiser.ascend(whole.gradient(before.outputs), whole.layout, self._rates)
+        elif self._learns_beside_policy and whole.is_compiled:
+            self.context.backend.threads.start(
+                lambda: climb(whole, optimiser, self._plan, self._rates)
+            )
         else:
-            take_steps()
-
-    def _minibatches(self, whole: Objective) -> list[Objective | None]:
-        """A run's steps go to each in turn, so that each covers all its episodes evenly."""
-        if (count := self._critic.minibatches) == 1:
-            return [whole]
-        turns, used = whole.layout.places % count, range(min(count, self._critic.gradient_steps))
-        return [whole.minibatch(turns == turn) if turn <= turns.max() else None for turn in used]
+            climb(whole, optimiser, self._plan, self._rates)
 
     def state(self) -> State:
         return (
@@ -238,8 +233,8 @@ class PerStepValue(Value):
         repeats = self._critic.gradient_steps
         steps = np.arange(len(returns)).repeat(repeats)
         objective = objective.select(steps, Layout(batch.lengths * repeats, batch.counts))
-        outputs = step_through(objective, self._optimiser, self._rates)[::repeats]
-        return in_reward_units(batch.layout, np.ascontiguousarray(outputs), shift, scale)
+        outputs = climb(objective, self._optimiser, new_plan(len(self._rates)), self._rates)
+        return in_reward_units(batch.layout, outputs[::repeats, None].copy(), shift, scale)
 
     def _learn(self, before: Evaluated, returns: np.ndarray) -> None:
         """`predict` has taken the steps already, and now they count."""
