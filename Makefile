@@ -21,11 +21,11 @@ lint: .venv-dev/.installed ## Check style and types
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 
-bench: $(VENV)/.box2d .venv-peers/.installed ## Time pgrun beside its peers (about 25 minutes)
-	$(BIN)/python benchmarks/speed.py --peers .venv-peers/bin/python $(ROWS)
+bench: $(VENV)/.box2d .venv-peers/.installed .venv-ppo/.installed .venv-release/pgrun ## Time pgrun beside its peers (about 25 minutes)
+	$(BIN)/python benchmarks/speed.py $(ROWS)
 
 race: $(VENV)/.mujoco .venv-peers/.installed ## Time to a score, beside PPO and TRPO (about 40 minutes)
-	$(BIN)/python benchmarks/race.py --peers .venv-peers/bin/python $(ROWS)
+	$(BIN)/python benchmarks/race.py --peers $(ROWS)
 
 board: $(VENV)/.installed ## Open the curves in TensorBoard
 	$(BIN)/tensorboard --logdir outputs
@@ -34,7 +34,7 @@ gpu: .venv-dev/.installed .venv-peers/.installed ## On an NVIDIA card: the GPU t
 	.venv-peers/bin/pip install 'jax[cuda13]'
 	.venv-dev/bin/python -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
 	.venv-dev/bin/pytest -m gpu
-	.venv-dev/bin/python benchmarks/speed.py --peers .venv-peers/bin/python gpu
+	.venv-dev/bin/python benchmarks/speed.py gpu
 
 # Separate environments: Hydra imports every installed plugin at start-up, so the test tools would
 # slow each run, and the peers have pins of their own.
@@ -50,10 +50,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(call install,--editable .)
 
 # Box2D has no wheel for this Python. It is built with SWIG, which must be on the PATH.
-$(VENV)/.box2d: export PATH := $(abspath $(BIN)):$(PATH)
+define build_box2d
+	$(@D)/bin/pip install --quiet swig setuptools
+	PATH="$(abspath $(@D)/bin):$$PATH" $(@D)/bin/pip install --quiet --no-build-isolation box2d-py
+endef
+
 $(VENV)/.box2d: $(VENV)/.installed
-	$(BIN)/pip install --quiet swig setuptools
-	$(BIN)/pip install --quiet --no-build-isolation box2d-py
+	$(build_box2d)
 	$(call install,--editable '.[box2d]')
 
 $(VENV)/.mujoco: $(VENV)/.box2d
@@ -65,3 +68,11 @@ $(VENV)/.mujoco: $(VENV)/.box2d
 
 .venv-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
 	$(call install,--requirement $<)
+	$(build_box2d)
+
+.venv-ppo/.installed: benchmarks/peers/requirements-ppo.txt constraints.txt
+	$(call install,--requirement $<)
+
+# Version 0.2.0, from this repository's history.
+.venv-release/pgrun: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --target $(@D) git+file://$(CURDIR)@90c335c

@@ -38,7 +38,8 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(RACES)}; default: all")
     parser.add_argument(
         "--peers",
-        help="a Python with peers/requirements.txt installed; without it, only pgrun runs",
+        action="store_true",
+        help="time them too, in the .venv-peers that make race installs",
     )
     options, missed = parser.parse_args(), False
     for name in options.rows or RACES:
@@ -53,7 +54,7 @@ def main() -> int:
             )
         if options.peers:
             line = f"sb3_zoo.py --steps 2000000 --target {race.score} {race.peer}"
-            theirs = time_peer(options.peers, line)
+            theirs = time_peer(line)
             ratio = theirs.seconds / statistics.median(times)
             missed |= ratio < race.floor
             print(

@@ -6,13 +6,16 @@ import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 PGRUN = str(Path(sys.executable).with_name("pgrun"))
-PEERS = Path(__file__).parent / "peers"
+ROOT = Path(__file__).parents[1]
+PEERS = ROOT / "benchmarks" / "peers"
+RELEASE = "0.2.0: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Timing:
 
 def with_examples() -> dict[str, str]:
     """The variables under which a command can import pixels.py and the examples."""
-    folders = PEERS.parent, PEERS.parents[1] / "examples"
+    folders = PEERS.parent, ROOT / "examples"
     path = os.pathsep.join(map(str, folders))
     # Python's own cache must be warm too, as pip leaves it for the peers.
     return os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}
@@ -51,9 +54,14 @@ def timed(
 
 
 def time_pgrun(line: str, empty_cache: bool = False) -> Timing:
+    """A line that starts with RELEASE goes to that version. There is a figure only if it asks for one."""
+    words = line.removeprefix(RELEASE).split() + ["plot=false"] * ("plot=" not in line)
     with tempfile.TemporaryDirectory() as folder:
-        cache = {"NUMBA_CACHE_DIR": f"{folder}/cache"} if empty_cache else {}
-        seconds, _ = timed([PGRUN, *line.split(), "plot=false"], folder, **cache)
+        variables = {"NUMBA_CACHE_DIR": f"{folder}/cache"} if empty_cache else {}
+        if line.startswith(RELEASE):
+            paths = str(ROOT / ".venv-release"), with_examples()["PYTHONPATH"]
+            variables["PYTHONPATH"] = os.pathsep.join(paths)
+        seconds, _ = timed([PGRUN, *words], folder, **variables)
         summaries = list(Path(folder).rglob("summary.json"))
         runs = [json.loads(path.read_text()) for path in summaries]
         # Pieces train side by side or one after another, so take the span from first start to last end.
@@ -63,9 +71,14 @@ def time_pgrun(line: str, empty_cache: bool = False) -> Timing:
     return Timing(seconds, span, sum(run["steps"] for run in runs), runs[0]["final_return"])
 
 
-def time_peer(python: str, line: str) -> Timing:
+def time_peer(line: str) -> Timing:
     script, *arguments = line.split()
-    seconds, output = timed([python, str(PEERS / script), *arguments])
+    home = ".venv-ppo" if script.startswith(("rltools", "rejax")) else ".venv-peers"
+    # RLtools links against Python's own library, which may lie where the loader does not look.
+    libraries = [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")]
+    variables = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))}
+    python = str(ROOT / home / "bin" / "python")
+    seconds, output = timed([python, str(PEERS / script), *arguments], **variables)
     result = json.loads(output.splitlines()[-1])
     return Timing(seconds, max(result["train_s"], 0.005), result["steps"], result.get("score"))
 

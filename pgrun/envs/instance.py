@@ -16,7 +16,7 @@ from pgrun.envs.dynamics import DynamicsEnv
 from pgrun.envs.making import OLD_GYM, Env, layers, make_env
 from pgrun.envs.observations import as_array, as_number
 from pgrun.messages import UsageError, notify
-from pgrun.plugins.generators import seed_globals
+from pgrun.plugins.generators import drew_since_seeding, seed_globals
 from pgrun.plugins.packing import UnsavableError, pack, unpack
 
 _CLASSES = "classes"  # beside the depths, in a saved state
@@ -67,22 +67,33 @@ class Instance:
         self._looked_for_mask = facts.has_mask or not facts.actions.logits
         # Users' code also draws from its spaces, or from an `np_random` that its reset never seeds.
         generators = [] if facts.is_gymnasium_only else [*_generators(core)]
-        self._bits = [g.bit_generator for g in generators if isinstance(g, np.random.Generator)]
+        every = (getattr(generator, "bit_generator", None) for generator in generators)
+        self._bits = [bits for bits in every if isinstance(bits, np.random.PCG64)]
+        self._first_key: int | None = None
         if saved is not None:
             self._load(unpack(saved))
 
     def _seed_the_rest(self, key: int) -> None:
+        """All the generators that a reset's seed does not reach."""
         seed_globals(key)
         for stream, bits in enumerate(self._bits):
-            if isinstance(bits, np.random.PCG64):
-                bits.state = {
-                    "bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0,
-                    "state": {"state": key << 64 | key, "inc": (key << 32 | stream) * 2**31 + 1},
-                }  # fmt: skip
+            bits.state = _pcg_state(key, stream)
+
+    def _drew_from_the_rest(self, key: int) -> bool:
+        moved = (bits.state != _pcg_state(key, at) for at, bits in enumerate(self._bits))
+        return drew_since_seeding(key) or any(moved)
 
     def reset(self, key: int, follows: bool = False) -> tuple[Any, Any]:
-        """If it always `follows` the last episode, the generators that `seed` misses simply go on."""
-        if not (follows or self._facts.is_gymnasium_only):
+        """`follows` says that this episode only ever comes after the last.
+
+        Seeding the rest is slow, so it is then left out, unless the first in the series drew from them.
+        """
+        if not follows:
+            self._first_key, self._seeds_the_rest = key, not self._facts.is_gymnasium_only
+        elif self._first_key is not None:
+            self._seeds_the_rest = self._drew_from_the_rest(self._first_key)
+            self._first_key = None
+        if self._seeds_the_rest:
             self._seed_the_rest(key)
         try:
             # 31 bits, since many environments hand their seed on to libraries that take no more.
@@ -152,6 +163,11 @@ class Instance:
 
     def close(self) -> None:
         self.env.close()
+
+
+def _pcg_state(key: int, stream: int) -> Any:
+    state = {"state": key << 64 | key, "inc": (key << 32 | stream) * 2**31 + 1}
+    return {"bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0, "state": state}
 
 
 def _takes_seed(layer: Env) -> bool:

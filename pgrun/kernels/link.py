@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -24,7 +24,8 @@ import numba
 import numpy as np
 from numba.core import event
 from numba.core.caching import FunctionCache
-from numba.core.codegen import get_host_cpu_features
+from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
+from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
@@ -201,6 +202,29 @@ def on_first_compile(notify: Callable[[], None]) -> Iterator[None]:
         yield
 
 
+class _Part(JITCodeLibrary):
+    """Code that only other kernels call.
+
+    Numba would optimise it and make machine code of it, and do so again within each of its callers.
+    Leaving that to the entry halves the wait on a first run.
+    """
+
+    codegen = SimpleNamespace(set_env=lambda *_: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalize_dynamic_globals()
+        self._finalized = True
+
+
+class _PartCompiler(Compiler):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.library = _Part(self.state.targetctx.codegen(), "part")
+
+
 def _compile(function: FunctionType, is_entry: bool) -> Any:
     """Only an entry can be called from Python. The code for that takes long to compile."""
     if (key := (function.__qualname__, is_entry)) not in _compiled:
@@ -216,6 +240,7 @@ def _compile(function: FunctionType, is_entry: bool) -> Any:
             forceinline=hasattr(function, "inlined"),
             no_cfunc_wrapper=True,
             no_cpython_wrapper=not is_entry,
+            pipeline_class=Compiler if is_entry else _PartCompiler,
         )
     return _compiled[key]
 

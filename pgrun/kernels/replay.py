@@ -12,7 +12,7 @@ import contextvars
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -58,7 +58,7 @@ def recording() -> Iterator[list[Call]]:
 def prepared(calls: list[Call]) -> Callable[[int], bool]:
     """A function that makes the calls so many times over. It is false if a kernel stopped it."""
     _, loop, layout = _loop_over(*(_machine_code(*call) for call in calls))
-    words = layout.pack(*_words(tuple(arguments for _, arguments in calls)))
+    words = layout.pack(*_words([arguments for _, arguments in calls], []))
     replay = functools.partial(loop, words)
     vars(replay)["calls"] = calls  # which keeps their arrays alive
     return replay
@@ -74,23 +74,24 @@ def _machine_code(compiled: Any, arguments: tuple[Any, ...]) -> tuple[int, tuple
     return address, known[0].signature.args
 
 
-def _words(value: Any) -> Iterator[Any]:
-    """As Numba passes it."""
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _words(item)
-    elif isinstance(value, np.ndarray):  # with no owner, so that nothing counts references
-        yield from (
-            0,
-            0,
-            value.size,
-            value.itemsize,
-            value.ctypes.data,
-            *value.shape,
-            *value.strides,
-        )
-    else:
-        yield value
+def _words(values: Iterable[Any], words: list[Any]) -> list[Any]:
+    """Adds each, as Numba passes it."""
+    for value in values:
+        if isinstance(value, np.ndarray):  # with no owner, so that nothing counts references
+            words += (
+                0,
+                0,
+                value.size,
+                value.itemsize,
+                value.ctypes.data,
+                *value.shape,
+                *value.strides,
+            )
+        elif isinstance(value, tuple):
+            _words(value, words)
+        else:
+            words.append(value)
+    return words
 
 
 @functools.cache

@@ -33,7 +33,7 @@ _VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
 
 
 class Matrix(NamedTuple):
-    """Of float32. A stride of 0 repeats a row or a column."""
+    """Of float32. A stride of 0 repeats a row or a column. But for `left`, columns are adjacent."""
 
     address: int
     row_stride: int
@@ -54,17 +54,29 @@ class Product(NamedTuple):
     finish: int
 
 
+class _View(NamedTuple):
+    first: Any
+    down: Any
+    across: Any
+
+
 class _Lanes:
     """Writes vector instructions."""
 
     def __init__(self, builder: Any) -> None:
         self.ops = builder
 
-    def _at(self, matrix: Any, row: Any, column: Any) -> Any:
-        ops = self.ops
-        address, down, across = cgutils.unpack_tuple(ops, matrix)
-        first = ops.inttoptr(address, ir.FloatType().as_pointer())
-        return ops.gep(first, [ops.add(ops.mul(row, down), ops.mul(column, across))], inbounds=True)
+    def view(self, matrix: Any, row: Any, column: Any, is_left: bool = False) -> _View:
+        """From that entry on. LLVM can then work out the steps to its neighbours just once."""
+        address, down, across = cgutils.unpack_tuple(self.ops, matrix)
+        first = self.ops.inttoptr(address, ir.FloatType().as_pointer())
+        whole = _View(first, down, across if is_left else _INDEX(1))
+        return whole._replace(first=self._at(whole, row, column))
+
+    def _at(self, view: _View, *place: Any) -> Any:
+        row, column = (_INDEX(at) if isinstance(at, int) else at for at in place)
+        along = self.ops.add(self.ops.mul(row, view.down), self.ops.mul(column, view.across))
+        return self.ops.gep(view.first, [along], inbounds=True)
 
     def load(self, *place: Any) -> Any:
         return self.ops.load(self.ops.bitcast(self._at(*place), _VECTOR.as_pointer()), align=4)
@@ -106,17 +118,22 @@ class _Lanes:
             return ops.fmul(x, ops.fsub(_VECTOR(1.0), ops.fmul(output, output)))
         return x
 
-    def tile(self, product: Product, rows: list[Any], columns: list[Any]) -> None:
-        """A sum in a register for each of the rows, at each of the columns."""
-        ops = self.ops
+    def tile(self, product: Product, row: Any, column: Any, height: int, width: int) -> None:
+        """From that row and column, with each of its sums in a register."""
+        ops, rows, columns = self.ops, range(height), range(0, width, LANES)
+        out, start, activated = (
+            self.view(matrix, row, column)
+            for matrix in (product.out, product.start, product.activated)
+        )
+        left, right = self.view(product.left, row, 0, True), self.view(product.right, 0, column)
         sums = {
-            (i, j): cgutils.alloca_once_value(ops, self.load(product.start, i, j))
+            (i, j): cgutils.alloca_once_value(ops, self.load(start, i, j))
             for i in rows
             for j in columns
         }
         with cgutils.for_range(ops, product.inner) as loop:
-            lefts = {i: self.load_repeated(product.left, i, loop.index) for i in rows}
-            rights = {j: self.load(product.right, loop.index, j) for j in columns}
+            lefts = {i: self.load_repeated(left, i, loop.index) for i in rows}
+            rights = {j: self.load(right, loop.index, j) for j in columns}
             for (i, j), slot in sums.items():
                 ops.store(self.multiply_add(lefts[i], rights[j], ops.load(slot)), slot)
         # tanh is long, so it has a loop of its own afterwards, which keeps the code small.
@@ -126,11 +143,11 @@ class _Lanes:
             cases.add_case(_INDEX(finish), case := ops.append_basic_block())
             ops.position_at_end(case)
             for place, slot in sums.items():
-                ops.store(self.finished(finish, ops.load(slot), product.activated, *place), slot)
+                ops.store(self.finished(finish, ops.load(slot), activated, *place), slot)
             ops.branch(done)
         ops.position_at_end(done)
         for place, slot in sums.items():
-            self.store(ops.load(slot), product.out, *place)
+            self.store(ops.load(slot), out, *place)
 
 
 def tiles(height: int, vectors: int) -> Any:
@@ -147,9 +164,7 @@ def tiles(height: int, vectors: int) -> Any:
                 cgutils.for_range_slice(ops, column, end, _INDEX(width)) as (j, _),
                 cgutils.for_range_slice(ops, *arguments[1:], _INDEX(height)) as (i, _),
             ):
-                rows = [ops.add(i, _INDEX(down)) for down in range(height)]
-                columns = [ops.add(j, _INDEX(across)) for across in range(0, width, LANES)]
-                _Lanes(ops).tile(product, rows, columns)
+                _Lanes(ops).tile(product, i, j, height, width)
             column = end
 
     def define(_: Any, product: Any, first: Any, stop: Any) -> Any:
@@ -161,8 +176,8 @@ def tiles(height: int, vectors: int) -> Any:
 
 @intrinsic
 def apply_tanh(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    def generate(context: Any, ops: Any, signature: Any, place: Any) -> None:
-        lanes = _Lanes(ops)
+    def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> None:
+        place = (lanes := _Lanes(ops)).view(*arguments), 0, 0
         lanes.store(lanes.finished(TANH, lanes.load(*place)), *place)
 
     return types.void(matrix, types.intp, types.intp), generate
@@ -173,7 +188,9 @@ def dot_rows(_: Any, left: Any, left_row: Any, right: Any, right_row: Any, width
     def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> Any:
         lanes, slot = _Lanes(ops), cgutils.alloca_once_value(ops, _VECTOR(0.0))
         with cgutils.for_range_slice(ops, _INDEX(0), arguments[4], _INDEX(LANES)) as (j, _):
-            pair = lanes.load(*arguments[:2], j), lanes.load(*arguments[2:4], j)
+            pair = (
+                lanes.load(lanes.view(arguments[at], arguments[at + 1], j), 0, 0) for at in (0, 2)
+            )
             ops.store(lanes.multiply_add(*pair, ops.load(slot)), slot)
         sums = ops.load(slot)
         while half := sums.type.count // 2:
@@ -190,7 +207,8 @@ def transpose_square(_: Any, source: Any, target: Any, row: Any, column: Any) ->
 
     def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> None:
         (source, target, row, column), lanes, half = arguments, _Lanes(ops), LANES // 2
-        rows = [lanes.load(source, ops.add(row, _INDEX(at)), column) for at in range(LANES)]
+        source, target = lanes.view(source, row, column), lanes.view(target, column, row)
+        rows = [lanes.load(source, at, 0) for at in range(LANES)]
         zipped = [at + side for at in range(LANES) for side in (0, LANES)]
         for _ in range(4):  # each perfect shuffle turns one bit of the row into one of the column
             rows = [
@@ -199,7 +217,7 @@ def transpose_square(_: Any, source: Any, target: Any, row: Any, column: Any) ->
                 for order in (zipped[:LANES], zipped[LANES:])
             ]
         for at, values in enumerate(rows):
-            lanes.store(values, target, ops.add(column, _INDEX(at)), row)
+            lanes.store(values, target, at, 0)
 
     return types.void(source, target, types.intp, types.intp), generate
 

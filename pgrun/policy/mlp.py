@@ -79,7 +79,7 @@ class CompiledMlp(Network):
             self._for_threads[thread] = Mlp(
                 self._layers, self._is_table, RELU if self._architecture.activation == "relu" else TANH,
                 aligned_zeros(*block), aligned_zeros(*block), aligned_zeros(size),
-                np.array([0] * LANES + [1], np.float32),
+                np.eye(1, LANES + self._row_length, dtype=np.float32)[0],
             )  # fmt: skip
         return self._for_threads[thread]
 
@@ -117,7 +117,7 @@ class CompiledMlp(Network):
             mlp = self.for_thread()
             return _vjp(layout, mlp, self.parameters, self._runs, inputs, kept, slopes, gradient)
         parts = self._parts(layout)
-        by_part = np.empty((len(parts.lengths), len(gradient[0])), np.float32)
+        by_part = np.zeros((len(parts.lengths), len(gradient[0])), np.float32)
         self._share(_vjp, parts, (inputs, kept, slopes), by_part)
         return add_rows(Layout.of_runs(parts.counts), by_part, gradient)
 

@@ -40,7 +40,7 @@ class Mlp(NamedTuple):
     values: np.ndarray  # a row for each step of a block, with all layers side by side
     changes: np.ndarray  # laid out likewise, for `jvp`
     transposed: np.ndarray  # the hidden weights as [out, in]
-    zeros_then_one: np.ndarray  # LANES zeros. As a constant, it would need products compiled for it
+    one_then_zeros: np.ndarray  # the zeros begin at LANES, and are as many as the widest layer
 
 
 @inlined
@@ -182,7 +182,7 @@ def _backward(
             total += slopes[row, unit]
         gradient[biases + unit] = total
 
-    delta, ones = matrix(slopes, 0, slopes.shape[1], 1), matrix(mlp.zeros_then_one, LANES, 0, 0)
+    delta, ones = matrix(slopes, 0, slopes.shape[1], 1), matrix(mlp.one_then_zeros, 0, 0, 0)
     for index in range(last, -1, -1):
         layer, above, h = mlp.layers[index], mlp.layers[index + 1], _inputs_of(mlp, hidden, index)
         if index == last:  # ∇Wᵀ += δᵀ h
@@ -197,7 +197,7 @@ def _backward(
             weights = parameters if index == last else mlp.transposed
             below = _inputs_of(mlp, mlp.values, index)
             multiply(Product(
-                out=below, start=matrix(mlp.zeros_then_one, 0, 0, 0), left=delta,
+                out=below, start=matrix(mlp.one_then_zeros, LANES, 0, 1), left=delta,
                 right=matrix(weights, layer.weights, layer.width, 1), activated=h,
                 rows=steps, inner=above.inputs, columns=layer.width, finish=mlp.activation + SLOPE,
             ))  # fmt: skip

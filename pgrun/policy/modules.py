@@ -87,14 +87,15 @@ class Conv(nn.Module):
         self.dense, self.head = nn.Sequential(*dense), nn.Linear(hidden[-1], num_outputs)
         self.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def pictures(self, flat: Tensor) -> Tensor:
+        """[batch, channels, height, width]. In memory the channels are last, which convolves fastest."""
+        images = flat[:, self.image.columns].unflatten(1, self.image.shape).permute(self.axes)
+        return images.reshape(-1, *self.image_shape).contiguous().permute(0, 3, 1, 2)
+
     def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
         flat, columns = observations.flatten(1), self.image.columns
-        images = flat[:, columns].unflatten(1, self.image.shape)
-        # In memory the channels stay last, which is the order that torch convolves fastest.
-        images = images.permute(self.axes).reshape(-1, *self.image_shape).contiguous()
-        maps = self.convolutions(
-            (images if self.scale is None else images * self.scale).permute(0, 3, 1, 2)
-        )
+        images = self.pictures(flat)
+        maps = self.convolutions(images if self.scale is None else images * self.scale)
         features = maps.permute(0, 2, 3, 1).flatten(1)
         for layer in self.dense:
             features = layer(features)

@@ -100,13 +100,16 @@ class Policy:
 
     def _module_network(self, run: Settings, env: EnvFacts, is_compiled: bool) -> Network:
         # These need torch.
+        from pgrun.policy.conv import CompiledConv
         from pgrun.policy.gru import LARGEST_COMPILED_MEMORY, CompiledGru
         from pgrun.policy.module_network import ModuleNetwork
         from pgrun.policy.modules import make_module
 
         shape, outputs, is_users = env.observation_shape, env.actions.outputs, bool(run.net.target)
         is_small_gru = run.net.name == "gru" and run.net.hidden[-1] <= LARGEST_COMPILED_MEMORY
-        kind = CompiledGru if is_small_gru and is_compiled else ModuleNetwork
+        is_small_conv = run.net.name == "conv" and not self.defers
+        kind = CompiledGru if is_small_gru else CompiledConv if is_small_conv else ModuleNetwork
+        kind = kind if is_compiled else ModuleNetwork
         with globals_preserved():
             module = make_module(run, env)
             return kind(module, shape, outputs, self._log_std(run), self.device, is_users)

@@ -22,7 +22,6 @@ from pgrun.reports.labels import Labels, in_any_order, varied_keys
 from pgrun.reports.options import Names, Options
 from pgrun.reports.ranking import SCORE, Ranking, Row, choices_of, values_of
 from pgrun.reports.statistics import STATISTICS
-from pgrun.store.results import write_result
 from pgrun.store.run import CONFIG, Run, read_run
 from pgrun.text import counted, grouped, number, spelled
 
@@ -178,17 +177,26 @@ def mark_lines(draw: Callable[..., Any], lines: Sequence[tuple[str, float]]) -> 
     }
 
 
-def draw_run(run: Run) -> None:
+def load_fonts() -> None:
+    """And all else that only the first figure has to wait for."""
+    with styled():
+        (figure := Figure((1, 1))).subplots().set_title("Return")
+        rendered(figure, "png")
+
+
+def run_picture(run: Run) -> bytes | None:
     history, settings, values = History(run), run.settings, run.settings.identity()
     if not len((curve := history.returns).values):
-        return  # the log is gone, so an earlier figure is all there is
+        return None  # the log is gone, so an earlier figure is all there is
     shown = slice(None, None, max(len(curve.values) // _MOST_RAW_POINTS, 1))
     episodes, returns = curve.episodes[shown], curve.values[shown]
     smoothed = history.centred_mean(curve, Window(), "episodes", episodes)
     window = counted(int(history.scored_episodes(np.array(len(curve.values)))), "episode")
     with styled():
         figure = Figure((7, 5.2))
-        axes, below = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+        figure.set_layout_engine("none")  # working one out would double the time to draw
+        margins = {"left": 0.12, "right": 0.97, "bottom": 0.19, "hspace": 0.08}
+        axes, below = figure.subplots(2, sharex=True, height_ratios=[4, 1], gridspec_kw=margins)
         lengths = history.centred_mean(history.curve(LENGTH), Window(), "episodes", episodes)
         below.plot(episodes, lengths, color=COLOURS[0])
         below.set(
@@ -205,9 +213,10 @@ def draw_run(run: Run) -> None:
         recipe = labels.pairs({key: values[key] for key in keys})
         method = _METHODS.get(settings.update, "REINFORCE")
         task = textwrap.fill(f"{method} on {labels.task(values)}, seed {settings.seed}", 72)
-        axes.set_title(f"{task}\n{recipe}")
-        figure.legend(loc="outside lower center", ncols=2, markerscale=3)
-        write_result(run.path / "returns.png", rendered(figure, "png"))
+        axes.set_title(f"{task}\n{textwrap.fill(recipe, 72)}", y=1)
+        figure.subplots_adjust(top=0.94 - 0.035 * axes.get_title("left").count("\n"))
+        figure.legend(loc="lower center", ncols=2, markerscale=3)
+        return rendered(figure, "png")
 
 
 def ranking_figure(ranking: Ranking, look: Look) -> Figure:

@@ -135,9 +135,10 @@ def _clear(values: np.ndarray) -> None:
 
 
 @inlined
-def _copy_row(source: np.ndarray, row: int, target: np.ndarray, place: int) -> None:
-    for column in range(source.shape[1]):
-        target[np.uint64(place), column] = source[np.uint64(row), column]
+def _copy_rows(source: np.ndarray, row: int, target: np.ndarray, place: int, count: int) -> None:
+    width = source.shape[1]
+    for index in range(count * width):
+        target.flat[np.uint64(place * width + index)] = source.flat[np.uint64(row * width + index)]
 
 
 @kernel
@@ -149,14 +150,21 @@ def gather(envs: Envs, logged: np.ndarray, buffer: Batch, batch: Batch) -> None:
         batch.lengths[episode] = buffer.lengths[episode]
         batch.episode_returns[episode] = buffer.episode_returns[episode]
         batch.terminated[episode] = buffer.terminated[episode]
-        _copy_row(buffer.final_observations, episode, batch.final_observations, episode)
         for key in range(len(logged)):
             batch.info[episode, key] = envs.states[episode, logged[key]]
-    for row in range(rows):
-        place = first_steps[envs.episode_of_row[row]] + buffer.t[row]
-        batch.rewards[place], batch.t[place] = buffer.rewards[row], buffer.t[row]
-        _copy_row(buffer.observations, row, batch.observations, place)
-        _copy_row(buffer.actions, row, batch.actions, place)
-        _copy_row(buffer.outputs, row, batch.outputs, place)
-        _copy_row(buffer.features, row, batch.features, place)
-        _copy_row(buffer.allowed, row, batch.allowed, place)
+    _copy_rows(buffer.final_observations, 0, batch.final_observations, 0, len(batch.lengths))
+    row = 0
+    while row < rows:  # an episode that played alone has its steps together already
+        episode, count = envs.episode_of_row[row], 1
+        while row + count < rows and envs.episode_of_row[row + count] == episode:
+            count += 1
+        place = first_steps[episode] + buffer.t[row]
+        for later in range(count):
+            batch.rewards[place + later] = buffer.rewards[row + later]
+            batch.t[place + later] = buffer.t[row + later]
+        _copy_rows(buffer.observations, row, batch.observations, place, count)
+        _copy_rows(buffer.actions, row, batch.actions, place, count)
+        _copy_rows(buffer.outputs, row, batch.outputs, place, count)
+        _copy_rows(buffer.features, row, batch.features, place, count)
+        _copy_rows(buffer.allowed, row, batch.allowed, place, count)
+        row += count

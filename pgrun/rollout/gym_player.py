@@ -101,7 +101,7 @@ class _Keys(dict[int, list[int]]):
 
 
 def _follow_each_other(env: EnvFacts, request: Request) -> bool:
-    """Whether a batch's episodes are only ever played in order, so that seeding the first will do."""
+    """Whether a batch's episodes are only ever played in order."""
     return not env.is_stateless and request.purpose == TRAINING and request.group_size == 1
 
 

@@ -6,35 +6,29 @@ import functools
 import multiprocessing
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec.structs import replace
 from numba.core.errors import NumbaError
 
 from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.envs.making import is_local
-from pgrun.kernels.each import Layout
 from pgrun.kernels.link import on_first_compile, start_runtime
-from pgrun.kernels.threads import Threads
 from pgrun.messages import UsageError, called
 from pgrun.plugins.generators import repeatable_numerics
-from pgrun.policy.mlp import CompiledMlp
-from pgrun.policy.network import Architecture
 from pgrun.runner.populations import Population, populations_of
 from pgrun.runner.progress import Display, resume_command
 from pgrun.store.files import StorageError
 from pgrun.store.run import Run
 from pgrun.system.pool import Done, Pool, Send
-from pgrun.system.processes import Child, Cores, imports_are_done, usable_cores, with_variables
+from pgrun.system.processes import Cores, imports_are_done, usable_cores, with_variables
 from pgrun.system.signals import StopRequest
 from pgrun.text import grouped, say
+from pgrun.training.head_start import head_start
 from pgrun.training.learner import Learner
 from pgrun.training.loop import Loop, Progress
-from pgrun.updates.optimisers import Optimiser, norms
 
 
 class Compiling:
@@ -129,7 +123,7 @@ def train_population(stop: Any, population: Population, cores: Cores, send: Send
                 uses_torch, differentiates_twice=runs[0].settings.update == "natural"
             ),
             called(take_notice=functools.cache(send)),  # each once
-            _head_start(Cores() if uses_torch else cores) as start_compiling,
+            head_start(runs[0].settings, Cores() if uses_torch else cores) as start_compiling,
             on_first_compile(lambda: send(Compiling())),
             on_first_compile(start_compiling),
         ):
@@ -153,28 +147,3 @@ def train_population(stop: Any, population: Population, cores: Cores, send: Send
             )
         return Failure(". ".join([headline, *hints]), traceback.format_exc())
     return None
-
-
-@contextlib.contextmanager
-def _head_start(cores: Cores) -> Iterator[Callable[[], None]]:
-    """Yields a function that has a spare core compile the kernels that learn, on a first run.
-
-    The two meet only in the cache on disk. If the other is late or fails, this one compiles them.
-    """
-    with contextlib.ExitStack() as stack:
-
-        def start() -> None:
-            if cores.count > 1 and cores.start_method:
-                stack.callback(Child(cores, _learn_from_nothing).kill)
-
-        yield start
-
-
-def _learn_from_nothing(_: Connection) -> None:
-    """One step on the smallest network. A kernel's code is the same for any size."""
-    network = CompiledMlp(Architecture([1, 1], "relu"), np.zeros((1, 2)), 0, Threads())
-    layout, zeros = Layout.of_steps(1), np.zeros((1, 1), np.float32)
-    gradient = network.vjp(zeros, layout, zeros)
-    norms(gradient, layout)
-    Optimiser("adam", network).ascend(gradient, layout, np.zeros(1))
-    network.forward(zeros, layout)

@@ -1,10 +1,13 @@
 """How a training command ends: the result or the ranked table, the figure, and where to look next."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,7 @@ from pgrun.store.files import write_whole, writing
 from pgrun.store.results import write_result
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, setting_folder
 from pgrun.store.tables import COUNTS, Table, read_table
+from pgrun.system.processes import Child, usable_cores
 from pgrun.text import counted, for_shell, grouped, number, shown_path, titled
 
 
@@ -62,11 +66,52 @@ class RunResult:
         }
 
 
-def conclude(root: Path, runs: Sequence[Run], undone: Mapping[Path, str] = {}) -> list[RunResult]:
+Painter = Callable[[Run], bytes | None]
+
+
+def _paint(run: Run) -> bytes | None:
+    from pgrun.reports.figures import run_picture  # which needs Matplotlib
+
+    return run_picture(run)
+
+
+@contextlib.contextmanager
+def painter_for(runs: Sequence[Run]) -> Iterator[Painter]:
+    """Matplotlib takes as long to load as a short run takes to train, so a spare core does that."""
+    cores = usable_cores(runs[0].settings.cores)
+    is_needed = len(runs) == 1 and runs[0].settings.plot and "matplotlib.figure" not in sys.modules
+    if not (is_needed and cores.count > 1 and cores.start_method == "fork"):
+        yield _paint
+        return
+
+    def paint(run: Run) -> bytes | None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            child.pipe.send(run)
+            return child.receive()
+        return _paint(run)  # to meet the same error here
+
+    child = Child(cores, _paint_when_asked)
+    try:
+        yield paint
+    finally:
+        child.kill()
+
+
+def _paint_when_asked(pipe: Connection) -> None:
+    with contextlib.suppress(Exception):
+        from pgrun.reports.figures import load_fonts
+
+        load_fonts()
+        pipe.send(_paint(pipe.recv()))
+
+
+def conclude(
+    root: Path, runs: Sequence[Run], undone: Mapping[Path, str] = {}, paint: Painter = _paint
+) -> list[RunResult]:
     """`undone` says why some runs' further training came to nothing."""
     results = [_result(run, undone.get(run.path)) for run in runs]
     # Every file is written before anything is printed, so that a closed pipe loses nothing.
-    text = _sum_up_one(runs[0]) if len(runs) == 1 else f"{sum_up(root, runs)}\n"
+    text = _sum_up_one(runs[0], paint) if len(runs) == 1 else f"{sum_up(root, runs)}\n"
     announce(f"{text}{_warnings(root, results)}Directory    {shown_path(root)}")
     announce(f"Curves       tensorboard --logdir {for_shell(shown_path(root))}")
     for result in results:
@@ -95,13 +140,11 @@ def _warnings(root: Path, results: Sequence[RunResult]) -> str:
     return "".join(lines)
 
 
-def _sum_up_one(run: Run) -> str:
+def _sum_up_one(run: Run, paint: Painter) -> str:
     if (summary := run.read_summary()).final_return is None:
         return ""
-    if run.settings.plot:
-        from pgrun.reports.figures import draw_run  # which needs Matplotlib
-
-        draw_run(run)
+    if run.settings.plot and (picture := paint(run)):
+        write_result(run.path / "returns.png", picture)
     solved = " (solved)" if summary.has_reached(run.settings.env.solved_at) else ""
     return (
         f"Result       final_return {number(summary.final_return)}{solved} after "

@@ -15,7 +15,7 @@ from pgrun.runner.destination import Destination
 from pgrun.runner.launchers import Launcher
 from pgrun.runner.plan import inherit, plan
 from pgrun.runner.progress import banner
-from pgrun.runner.results import RunResult, conclude
+from pgrun.runner.results import Painter, RunResult, conclude, painter_for
 from pgrun.runner.study import run_study
 from pgrun.store.run import Run
 from pgrun.text import say
@@ -27,6 +27,7 @@ def train(command: Command, may_continue: bool = False) -> list[RunResult]:
         composer.refuse_in_other_mode()
         with Destination(composer, may_continue) as destination:
             root, launcher = destination.root, Launcher(composer, destination.root)
+            painters: list[Painter] = []
 
             def train_jobs(jobs: Sequence[Sequence[Override]], first_number: int = 0) -> list[Run]:
                 runs = plan(composer, jobs, root, envs, first_number)
@@ -35,6 +36,7 @@ def train(command: Command, may_continue: bool = False) -> list[RunResult]:
                 if not trained:
                     launcher.start()
                     announce(banner(runs, envs))
+                    painters.append(destination.enter_context(painter_for(runs)))
                 trained.extend(runs)
                 launcher.execute(runs, envs)
                 return runs
@@ -43,7 +45,7 @@ def train(command: Command, may_continue: bool = False) -> list[RunResult]:
                 run_study(composer, root, destination.is_continuing, train_jobs)
             else:
                 train_jobs(composer.grid())
-            results = conclude(root, trained)
+            results = conclude(root, trained, paint=painters[0])
             launcher.end(trained)
             return results
 

@@ -17,7 +17,8 @@ from pgrun.training.counters import Counters
 EPISODES, STEPS, UPDATES, SCORE, _FIRST_TAG = range(5)
 _MEASURED = ("loss", "entropy", "baseline_fit", "gradient_norm", "lr")
 LOSS, ENTROPY, BASELINE_FIT, GRADIENT_NORM, LR = range(_FIRST_TAG, _FIRST_TAG + len(_MEASURED))
-_CAPACITY = 2**18  # updates of all runs together
+# Updates of all runs together, and of one, whose text then stays in cache while it is written.
+_CAPACITY, _OF_A_RUN = 2**18, 2**13
 
 
 @each_run
@@ -93,7 +94,7 @@ class MetricsBuffer:
 
     @property
     def is_full(self) -> bool:
-        return self._updates.most >= max(_CAPACITY // len(self._counters), 64)
+        return self._updates.most >= min(max(_CAPACITY // len(self._counters), 64), _OF_A_RUN)
 
     def make_room(self, updates: int, episodes: int) -> None:
         self._updates.make_room(updates)

@@ -7,6 +7,7 @@ Write an action as a = eᵘ (μ + σ ε), measured from the allowed value that i
 Each update takes a step in u, and folds it into the output layer and log σ, so that u is 0 again.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,9 +29,7 @@ class Step(NamedTuple):
     """The first three are [runs, dimensions]."""
 
     u: np.ndarray
-    shift: (
-        np.ndarray
-    )  # of means that have all left the bounds, where no action would tell them anything
+    shift: np.ndarray  # of means that have all left the bounds, where no action tells them anything
     least_std: np.ndarray  # a σ that is tiny beside the action would hide the slope of its scale
     # Observations and returns from when the actions were far larger would swamp later ones. So where
     # the scale clearly shrinks, a run's running moments keep only this share of their weight.
@@ -69,6 +68,11 @@ class ActionScale:
         self._scale_lr = np.array([[run.action_scale_lr] for run in runs])
         self._units[:, self._log_std] = _LOG_STD_UNIT
 
+    @functools.cached_property
+    def _limits(self) -> tuple[np.ndarray, ...]:
+        """Not before training, since a saved policy brings its own."""
+        return *self._actions.scale_limits(), *self._actions.bounds_of_draws()
+
     def measure(self, objective: Objective, outputs: np.ndarray, rates: np.ndarray) -> Step:
         """Also sets the units in which the means take their own next step."""
         terms, sums = objective.terms, np.zeros((len(rates), 6, len(self._log_std)))
@@ -77,7 +81,7 @@ class ActionScale:
         )
         slope, squares, fisher, mean_square, lowest, highest = sums.transpose(1, 0, 2)
         size, std = np.sqrt(mean_square), np.exp(self._parameters[:, self._log_std])
-        (least, most), decay = self._actions.scale_limits(), rates[:, None] / self._lr
+        (least, most, low, high), decay = self._limits, rates[:, None] / self._lr
         # A mean that moved by many σ at a time would leave behind all that the batch had tried.
         units = np.minimum(size, _MOST_STDS * std).clip(least, most)
         self._units[:, self._head] = units[..., None]
@@ -86,7 +90,6 @@ class ActionScale:
         has_room = np.where(z > 0, size < most, size > least)
         is_free = has_room & (least < most)
         u = np.where(is_free, self._scale_lr * decay * z / np.sqrt(fisher), 0)
-        low, high = self._actions.bounds_of_draws()
         shift = (low - std - highest).clip(min=0) + (high + std - lowest).clip(max=0)
         least_std = _LEAST_STD * np.minimum(size, most) * decay
         least_std = np.minimum(least_std, std * np.exp(_RISE * rates[:, None]))

@@ -350,3 +350,14 @@ def test_mujocos_word_on_gymnasiums_own_models_is_not_repeated(monkeypatch, comm
     monkeypatch.setitem(gym.registry, spec.id, spec)
     printed = command("env.id=Pretend-v0 updates=1 cores=1 plot=false")
     assert "deprecated" not in "".join(printed) and handlers[-1] is print
+
+
+def test_generators_that_an_environment_leaves_alone_are_seeded_once_a_batch(monkeypatch):
+    from pgrun.envs import instance
+    from pgrun.plugins import generators
+
+    seeded, learner = [], learner_for(f"{E}Base episodes_per_update=8")
+    monkeypatch.setattr(
+        instance, "seed_globals", lambda key: seeded.append(key) or generators.seed_globals(key)
+    )
+    assert len(learner.collect().lengths) == 8 and len(seeded) == 1

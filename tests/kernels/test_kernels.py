@@ -13,6 +13,8 @@ from pgrun.envs.actions import ActionAdapter
 from pgrun.estimator.returns import reward_to_go
 from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, each_episode, each_run
 from pgrun.kernels.link import kernel
+from pgrun.kernels.matmul import one_row
+from pgrun.kernels.simd import IDENTITY, Product, matrix, tiles
 from pgrun.kernels.threads import Threads
 from pgrun.policy.distribution import score
 from pgrun.policy.mlp import CompiledMlp
@@ -208,3 +210,23 @@ def test_running_moments_equal_those_of_all_the_data():
         normaliser.update(part, Layout.of_runs(np.array([len(part)])))
     np.testing.assert_allclose(normaliser.shift[0], data.mean(0), rtol=1e-4)
     np.testing.assert_allclose(normaliser.scale[0], 1 / data.std(0), rtol=1e-4)
+
+
+def test_every_processors_tiles_give_the_same_bits():
+    """LLVM maps any tile onto this processor, so AVX-512's can be tried without one."""
+
+    def product(left, right, out):
+        rows, inner, columns = len(left), len(right), right.shape[1]
+        to, of = matrix(out, 0, columns, 1), matrix(left, 0, inner, 1)
+        given = Product(
+            to, to, of, matrix(right, 0, columns, 1), to, rows, inner, columns, IDENTITY
+        )
+        wide(given, 0, 6)
+        narrow(given, 6, 12)
+        one_row(given, 12, 13)
+
+    wide, narrow = tiles(6, 4), tiles(6, 1)
+    left, right, out = random(1, 37).repeat(13, 0), random(37, 144), np.zeros((13, 144), np.float32)
+    kernel(product)(left, right, out)
+    assert (out == out[0]).all()
+    np.testing.assert_allclose(out, left.astype(float) @ right, atol=1e-5)

@@ -13,6 +13,8 @@ from torch import nn
 import pgrun
 from pgrun.envs.observations import Image
 from pgrun.kernels.each import Layout
+from pgrun.policy.conv import CompiledConv
+from pgrun.policy.module_network import ModuleNetwork
 from pgrun.policy.modules import Conv, channel_of_each_value, image_axes
 from pgrun.policy.normaliser import Normaliser
 
@@ -235,12 +237,11 @@ def test_episodes_played_together_are_those_played_alone():
         learner_for(f"{SPOT} net=conv env.stateless={word} episodes_per_update=8")
         for word in ("true", "false")
     )
-    calls = []
-    together.rollout._player.policy.network.inner._module.register_forward_hook(
-        lambda *_: calls.append(1)
-    )
+    calls, player = [], together.rollout._player
+    layout_of = player._layout
+    player._layout = lambda episodes: calls.append(episodes) or layout_of(episodes)
     np.testing.assert_equal(together.collect().observations, alone.collect().observations)
-    assert len(calls) == 2 * 3  # two groups of four episodes, of three steps
+    assert calls == [4] * 2 * 3  # two groups of four episodes, of three steps
 
 
 def test_instances_that_disturb_each_other_are_found_out(train):
@@ -251,3 +252,27 @@ def test_instances_that_disturb_each_other_are_found_out(train):
 def test_pixels_keep_their_values_when_the_space_understates_them():
     line = f"{SPOT} +env.kwargs={{gives:float32,bright:0.25}} net=conv"
     assert learner_for(line).collect().observations.max() == 0.25
+
+
+@pytest.mark.parametrize(
+    ("image", "others", "hidden", "activation", "scale"),
+    [
+        (Image((7, 7, 3)), 0, [512], "relu", None),
+        (Image((2, 13, 17), start=3), 5, [21, 9], "tanh", 1 / 255),
+    ],
+)
+def test_a_small_conv_acts_as_torch_would(image, others, hidden, activation, scale):
+    size, module = (
+        int(np.prod(image.shape)) + others,
+        Conv(image, others, 4, hidden, activation, scale),
+    )
+    for parameter in module.dense[1].parameters():
+        torch.nn.init.normal_(parameter)
+    inputs = np.random.default_rng(0).normal(0, 1 / (scale or 1), (5, size)).astype(np.float32)
+    ours, torchs = (
+        kind(module, (size,), 4, np.array([0.5]), "cpu", False).frozen()(
+            inputs, Layout.of_steps(5), inputs[:, :0]
+        )
+        for kind in (CompiledConv, ModuleNetwork)
+    )
+    np.testing.assert_allclose(np.hstack(ours), np.hstack(torchs), atol=1e-4)

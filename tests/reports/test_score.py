@@ -214,3 +214,15 @@ def test_eval_holds_one_long_episode_at_a_time(train):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * 6000 * 1000 * 4
+
+
+def test_best_is_no_worse_than_the_start_of_a_rough_fine_tuning(train):
+    train("env=cartpole cores=1 output_dir=good")
+    runs = train(
+        "experiment=clipped env=cartpole init.from=good lr=0.03 steps=60000 num_seeds=6 cores=1"
+    )
+    first, best = (
+        [one["mean_return"] for one in pgrun.evaluate(runs, checkpoint=which, episodes=10)]
+        for which in ("0", "best")
+    )
+    assert min(first) > 490 and min(best) > 0.9 * min(first)

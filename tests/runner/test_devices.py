@@ -173,3 +173,14 @@ def test_draws_on_a_card_repeat():
         seed_globals(key, is_setup=True)
         draws.append(torch.rand((), device="cuda").item())
     assert draws[0] == draws[1] != draws[2]
+
+
+class Wide(torch.nn.Sequential):
+    def __init__(self, observation_shape, num_outputs):
+        sizes = [(observation_shape[0], 1100), (1100, 1100), (1100, num_outputs)]
+        super().__init__(*(torch.nn.Linear(*size) for size in sizes))
+
+
+def test_auto_keeps_a_users_large_network_on_the_cpu(with_cards):
+    with_cards(working(1))
+    assert plan("net._target_=test_devices.Wide")[0].device == "cpu"

@@ -276,3 +276,20 @@ def test_a_file_for_the_old_gym_is_told_what_to_change(refusal, monkeypatch, is_
     monkeypatch.setitem(sys.modules, "gym", old if is_installed else None)
     assert "import gymnasium as gym" in refusal("env.id=ancient:Thing")
     sys.modules.pop("ancient", None)
+
+
+class Centring(gym.ObservationWrapper):
+    """Subtracts a running mean, and has no state_dict."""
+
+    count, total = 0, 0.0
+
+    def observation(self, seen):
+        self.count, self.total = self.count + 1, self.total + seen
+        return np.float32(seen - self.total / self.count)
+
+
+def test_eval_says_that_an_unsaved_normaliser_starts_empty(train, command):
+    line = "env=cartpole experiment=plain cores=1 env.wrappers=[test_faithful_policies.Centring]"
+    train(f"{line} updates=1 output_dir=run")
+    errors = command("eval run --trust --episodes 2").errors
+    assert "Centring" in errors and "empty statistics" in errors

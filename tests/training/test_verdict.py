@@ -90,7 +90,7 @@ def test_the_figure_shows_the_start_and_the_lengths(command, monkeypatch):
     from pgrun.reports import figures
 
     drawn = []
-    monkeypatch.setattr(figures, "rendered", lambda figure, _: drawn.append(figure) or b"")
+    monkeypatch.setattr(figures, "rendered", lambda figure, _: drawn.append(figure) or b"png")
     command("env=pendulum updates=4 output_dir=run")
     above, below = drawn[0].axes
     assert Path("run/returns.png").exists() and set(below.lines[0].get_ydata().round(3)) == {200}

@@ -58,7 +58,7 @@ def test_means_that_have_all_left_the_bounds_come_back_to_one_std_from_them():
     learner = learner_for(f"{DOSE} net=linear init.output_scale=0 init.bias=[-9] lr=1e-9")
     batch = learner.collect()
     objective = objective_of(learner, batch)
-    learner.update(objective, batch.outputs, objective.gradient(batch.outputs), np.array([1e-20]))
+    learner.update(learner.parts_of(objective, batch.outputs), np.array([1e-20]))
     np.testing.assert_allclose(objective.outputs()[:, 0], -0.5, rtol=1e-5)
 
 
@@ -66,10 +66,10 @@ def test_the_parts_add_up_to_the_importance_weighted_gradient():
     learner = learner_for(f"{DOSE} +env.kwargs.length=3700 net=linear")
     batch = learner.collect()
     whole, network = objective_of(learner, batch), learner.policy.network
-    gradient = whole.gradient(batch.outputs)
-    network.parameters[:, network.columns] += 0.03
-    parts = list(in_parts(whole, batch.outputs, gradient, np.array([1200])))
-    assert [len(outputs) for _, outputs, _ in parts] == [1234, 1233, 1233]
+    first = next(later := in_parts(whole, batch.outputs, np.array([1200])))
+    network.parameters[:, network.columns] += 0.03  # as the first part's step would
+    parts = list(later)
+    assert [len(outputs) for _, outputs in (first, *parts)] == [1234, 1233, 1233]
 
     theta = torch.tensor(
         network.parameters[0, network.columns], dtype=torch.float64, requires_grad=True
@@ -77,12 +77,12 @@ def test_the_parts_add_up_to_the_importance_weighted_gradient():
     means = theta[0] * torch.tensor(batch.observations[:, 0]) + theta[1]
     now = log_probs(batch, torch.stack([means, theta[2].expand(3700)], 1))[0]
     ratios = (now - log_probs(batch, batch.outputs)[0]).exp()
-    (torch.tensor(whole.terms.weights) * ratios).sum().backward()
-    total = sum(own[0, network.columns] for _, _, own in parts)
+    (torch.tensor(whole.terms.weights) * ratios)[np.arange(3700) % 3 > 0].sum().backward()
+    total = sum(part.gradient(outputs)[0, network.columns] for part, outputs in parts)
     np.testing.assert_allclose(total, theta.grad, rtol=2e-3)
 
     network.parameters[:, network.columns] += 1
-    assert not list(in_parts(whole, batch.outputs, gradient, np.array([1200]))), "too far to trust"
+    assert len(list(in_parts(whole, batch.outputs, np.array([1200])))) == 1, "too far to trust"
 
 
 def test_a_few_very_long_episodes_are_enough(train):

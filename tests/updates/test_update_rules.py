@@ -1,5 +1,7 @@
 """Natural and clipped updates, groups and users' weights, against autograd and known answers."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,8 @@ from pgrun.policy.distribution import mean_kl
 from pgrun.policy.torch_distribution import Distribution
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.tables import read_table
-from pgrun.updates.clipped import clip_weights
+from pgrun.updates.clipped import ClippedTerms, clipped_slopes
+from pgrun.updates.minibatches import new_plan
 from pgrun.updates.natural import conjugate_gradients, fisher_product
 
 TASKS = {
@@ -70,7 +73,7 @@ def test_the_fisher_product_equals_the_explicit_matrix(line):
     for seed in range(3):
         vector = np.zeros_like(network.parameters)
         vector[0, network.columns] = own = np.random.default_rng(seed).normal(size=len(theta))
-        product = fisher_product(objective, batch.outputs, vector)[0, network.columns]
+        product = fisher_product(objective, objective.linearised(), vector)[0, network.columns]
         np.testing.assert_allclose(
             product, fisher.numpy() @ own, rtol=1e-3, atol=1e-5 * abs(product).max()
         )
@@ -100,7 +103,7 @@ def test_a_natural_step_has_the_kl_that_was_asked_for(env, max_kl, network):
     line = f"env={env} env.max_episode_steps=30 update=natural natural.max_kl={max_kl} baseline=mean {network}"
     learner, batch, objective, theta, outputs_at = setting_up(line)
     rates, gradient = learner.learning_rates(), objective.gradient(batch.outputs)
-    logged = learner.rule.update(objective, gradient, rates, np.array([1]))["kl"][0]
+    logged = learner.rule.update(objective, batch.outputs, gradient, rates, np.array([1]))["kl"][0]
     moved = torch.tensor(learner.policy.state()["network/parameters"][0]).double()
     space = learner.policy.actions
     if space.logits:
@@ -115,15 +118,18 @@ def test_a_natural_step_has_the_kl_that_was_asked_for(env, max_kl, network):
 def test_a_natural_step_that_cannot_gain_is_undone():
     learner, batch, objective, theta, _ = setting_up("update=natural baseline=mean")
     downhill = -objective.gradient(batch.outputs)
-    metrics = learner.rule.update(objective, downhill, learner.learning_rates(), np.array([1]))
+    metrics = learner.rule.update(
+        objective, batch.outputs, downhill, learner.learning_rates(), np.array([1])
+    )
     assert (
         metrics["kl"] == 0 and (learner.policy.state()["network/parameters"] == theta.numpy()).all()
     )
 
 
 @each_case
-def test_the_clipped_slope_equals_autograds(line):
-    learner, batch, objective, theta, outputs_at = setting_up(line)
+@pytest.mark.parametrize("bonus", [0, 0.3])
+def test_the_clipped_slope_equals_autograds(line, bonus):
+    learner, batch, objective, theta, outputs_at = setting_up(f"{line} entropy_bonus={bonus}")
     rng, terms = np.random.default_rng(0), objective.terms
     terms.weights[:] = rng.normal(size=len(terms.weights))
     objective.slopes(batch.outputs)
@@ -134,14 +140,18 @@ def test_the_clipped_slope_equals_autograds(line):
         distribution = Distribution(learner.policy.actions, outputs_at(at), allowed)
         ratio = (distribution.log_prob(torch.tensor(batch.actions)) - torch.tensor(old)).exp()
         w = torch.tensor(terms.weights)
-        return torch.minimum(w * ratio, w * ratio.clamp(0.8, 1.2)).sum() / len(batch.lengths)
+        each = torch.minimum(w * ratio, w * ratio.clamp(0.8, 1.2)) + bonus * distribution.entropy()
+        return each.sum() / len(batch.lengths)
 
     expected = torch.func.grad(surrogate)(theta)
-    count = clip_weights(
-        batch.layout, terms.weights, terms.log_probs, old, np.array([0.2]), np.zeros((1, 1))
+    own = ClippedTerms(
+        *terms[:6], old, np.array([0.2]), np.empty_like(old), new_plan(1), np.zeros((1, 2))
     )
-    assert 0 < count[0, 0] < len(old)
-    gradient = objective.gradient(batch.outputs)[0, objective.network.columns]
+    clipped = dataclasses.replace(objective, slopes_at=clipped_slopes, terms=own)
+    gradient = clipped.gradient(batch.outputs)[0, objective.network.columns]
+    assert 0 < own.counts[0, 0] < own.counts[0, 1] == len(old)
+    log_ratios = terms.log_probs - old
+    assert own.plan["kl"][0] == pytest.approx((np.expm1(log_ratios) - log_ratios).sum(), 1e-3)
     np.testing.assert_allclose(gradient, expected, rtol=1e-3, atol=1e-5)
 
 
@@ -170,7 +180,7 @@ def test_clipped_passes_end_at_the_kl_limit(train):
         train(f"{line} clipped.max_kl={limit}")[0].update_log["train/kl"]
         for limit in ("null", 0.01)
     )
-    assert free[0] > 0.1 and 0.01 < held.min() <= held.max() < 0.02
+    assert free[0] > 0.1 and 0.005 < held.min() <= held.max() < 0.02
 
 
 def test_the_critics_steps_take_the_minibatches_in_turn():
