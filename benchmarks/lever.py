@@ -18,3 +18,12 @@ class Lever(gym.Env[np.ndarray, int]):
 
     def step(self, action: int) -> Any:
         return self._view, float(action), True, False, {}
+
+
+class Levers(Lever):
+    """Many actions, and no end but a limit."""
+
+    action_space = gym.spaces.Discrete(90)
+
+    def step(self, action: int) -> Any:
+        return self._view, float(action % 7 == 3), False, False, {}

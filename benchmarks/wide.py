@@ -7,7 +7,7 @@ import argparse
 import sys
 import tempfile
 
-from timing import PGRUN, time_pgrun, timed
+from timing import PGRUN, RELEASE, time_pgrun, timed
 
 
 def shared(
@@ -76,6 +76,22 @@ JOBS = {
     },
 }
 SEEDS = (1, 10)
+# The recipes have changed since the release, so these name all that costs time.
+CLIPPED = f"{RULES['clipped']} critic.gradient_steps=24 critic.minibatches=6 clipped.max_kl=null clipped.epochs=4"
+SINCE_RELEASE = {
+    **{
+        f"clipped, {count} minibatches": (f"{CLIPPED} net.hidden=[37,101] clipped.minibatches={count}", 40_000)
+        for count in (1, 5, 64)
+    },
+    "clipped, wide": (f"{CLIPPED} net.hidden=[300,200] clipped.minibatches=3", 12_000),
+    "clipped, 90 actions": (f"{CLIPPED} env.id=lever:Levers env.max_episode_steps=50 {DENSE}", 10_000),
+    "natural": (f"{RULES['natural']} net.hidden=[23,77,9]", 25_000),
+    "per_step": (f"{PLAIN} update=per_step episodes_per_update=1 baseline=value", 40_000),
+    "batch": (f"{PLAIN} baseline=value critic.gradient_steps=3 net.hidden=[75]", 200_000),
+    "gru, batch": (f"{ACROBOT} experiment=plain net=gru net.hidden=[24]", 5000),
+    "gru, clipped": (f"{CLIPPED} net=gru net.hidden=[24] clipped.minibatches=3", 3000),
+    "torch, natural": (f"{RULES['natural']} {DENSE} net.compiled=false", 3000),
+}  # fmt: skip
 
 SWEEP = "-m experiment=textbook gamma=0.9,0.95,0.98,0.99 lr=3e-4,1e-3,3e-3,1e-2 num_seeds=16"
 HUGE = "-m experiment=textbook episodes=300 episodes_per_update=10 gamma=range(0.9,0.999,0.004)"
@@ -115,6 +131,18 @@ def time_jobs(names: list[str]) -> None:
         print(f"{name:24}{''.join(cells)}", flush=True)
 
 
+def time_beside_release() -> None:
+    """How many times faster training is. It needs the .venv-release that make bench installs."""
+    print(f"{'':26}{'1 seed':>8}{'4 seeds':>8}")
+    for name, (line, steps) in SINCE_RELEASE.items():
+        ratios = []
+        for seeds in (1, 4):
+            job = f"{line} steps={steps} num_seeds={seeds}"
+            ours, theirs = (time_pgrun(side + job).steps_per_second for side in ("", RELEASE))
+            ratios.append(f"{ours / theirs:8.2f}")
+        print(f"{name:26}{''.join(ratios)}", flush=True)
+
+
 def time_commands() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for line in COMMANDS:
@@ -129,12 +157,16 @@ def time_calls() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="the starts of jobs' names, commands, or python")
+    parser.add_argument(
+        "only", nargs="*", help="the starts of jobs' names, commands, release, or python"
+    )
     starts = tuple(parser.parse_args().only or [""])
     if names := [name for name in JOBS if name.startswith(starts)]:
         time_jobs(names)
     if "commands".startswith(starts):
         time_commands()
+    if "release".startswith(starts):
+        time_beside_release()
     if "python".startswith(starts):
         time_calls()
 

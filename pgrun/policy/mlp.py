@@ -103,7 +103,7 @@ class CompiledMlp(Network):
 
     def _forward(self, inputs: np.ndarray, layout: Layout, kept: np.ndarray) -> np.ndarray:
         outputs = np.empty((len(inputs), self.num_outputs), np.float32)
-        if self._is_one_job(layout, len(inputs)):
+        if self.threads.count == 1 or self.is_one_part(len(inputs)):
             mlp = self.for_thread()
             return _forward(layout, mlp, self.parameters, self._runs, inputs, kept, outputs)
         self._share(_forward, self._parts(layout), (inputs, kept, outputs))

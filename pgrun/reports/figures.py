@@ -192,9 +192,9 @@ def run_picture(run: Run) -> bytes | None:
     episodes, returns = curve.episodes[shown], curve.values[shown]
     smoothed = history.centred_mean(curve, Window(), "episodes", episodes)
     window = counted(int(history.scored_episodes(np.array(len(curve.values)))), "episode")
-    with styled():
+    # Working out a layout would double the time to draw.
+    with styled(), mpl.rc_context({"figure.constrained_layout.use": False}):
         figure = Figure((7, 5.2))
-        figure.set_layout_engine("none")  # working one out would double the time to draw
         margins = {"left": 0.12, "right": 0.97, "bottom": 0.19, "hspace": 0.08}
         axes, below = figure.subplots(2, sharex=True, height_ratios=[4, 1], gridspec_kw=margins)
         lengths = history.centred_mean(history.curve(LENGTH), Window(), "episodes", episodes)

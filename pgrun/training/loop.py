@@ -1,6 +1,7 @@
 """The training loop: collect episodes, weigh each step, take the gradient, update, record."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -27,7 +28,7 @@ _BATCH_PATIENCE, _EVAL_PATIENCE = 2.0, 20.0
 
 
 # In updates, but for the last. A replay cannot be interrupted, so it lasts only some milliseconds.
-_WORTH_REPLAYING, _MOST_REPLAYED, _STEPS_IN_A_REPLAY = 200, 2**13, 2**17
+_WORTH_REPLAYING, _MOST_REPLAYED, _STEPS_IN_A_REPLAY = 200, 2**12, 2**17
 
 
 @kernel
@@ -69,7 +70,8 @@ class Loop:
             if trained_on == (runs[row].settings.task(), runs[row].record.task):
                 self._recorder.snapshots.credit_first(row, origin)
         self._stop, self._report, self._watchdog = stop, report, Watchdog(stop)
-        self._saved_at, self._reported_at = working_clock(), -np.inf
+        self._began = self._saved_at = working_clock()
+        self._reported_at = -np.inf
         # A flush opens every run's files, so a huge population does it less often.
         self._flush_seconds = _FLUSH_SECONDS * max(len(runs) / 128, 1)
 
@@ -133,7 +135,12 @@ class Loop:
             self._update()
             goes_on = not call(_check_due, learner.counters.table, active, marks)
         if goes_on and np.array_equal(active, learner.active):
-            prepared(calls)(times)
+            replay, threads = functools.partial(prepared(calls), times), learner.backend.threads
+            if recorder.metrics.updates < _MOST_REPLAYED // 4:
+                replay()
+            else:  # their logs take as long to write as they took to train
+                recorder.flush(meanwhile=lambda: threads.start(replay))
+                threads.finish()
         if latest := recorder.latest:  # without its spare room
             recorder.latest = latest.select(np.arange(len(latest.lengths)), latest.counts)
 
@@ -165,9 +172,10 @@ class Loop:
             or recorder.metrics.is_full
             or now - recorder.flushed_at >= self._flush_seconds
         ):
-            recorder.warn_early()
             recorder.flush()
         if not going or now - self._reported_at >= _PROGRESS_SECONDS:
+            if now - self._began >= self._flush_seconds:  # or the verdict will say it soon enough
+                recorder.warn_early()
             self._reported_at = now
             share = np.where(active | stops, counters.budget_used.clip(max=1), 1.0)
             self._report(Progress(share, counters.episodes, counters.steps, counters.score))

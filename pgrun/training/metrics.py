@@ -96,6 +96,11 @@ class MetricsBuffer:
     def is_full(self) -> bool:
         return self._updates.most >= min(max(_CAPACITY // len(self._counters), 64), _OF_A_RUN)
 
+    @property
+    def updates(self) -> int:
+        """The most that it holds of any run."""
+        return self._updates.most
+
     def make_room(self, updates: int, episodes: int) -> None:
         self._updates.make_room(updates)
         self._episodes.make_room(episodes)
@@ -153,7 +158,10 @@ class MetricsBuffer:
             self._updates.filled[run] = self._episodes.filled[run] = 0
             if count := np.count_nonzero(updates[:, UPDATES] <= last_updates[run]):
                 unlogged = int(updates[-1, EPISODES] - updates[count - 1, EPISODES])
-                updates, episodes = updates[:count], episodes[: len(episodes) - unlogged]
+                updates, episodes = (
+                    updates[:count].copy(),
+                    episodes[: len(episodes) - unlogged].copy(),
+                )
                 yield run, LogRows(
                     episodes[:, 0], episodes[:, 1].astype(np.int64), episodes[:, 2:],
                     updates[:, :SCORE].astype(np.int64), updates[:, SCORE], tags, updates[:, _FIRST_TAG:],

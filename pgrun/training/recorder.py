@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -104,10 +104,17 @@ class Recorder:
             for finding in self._verdict(row, self._summary(row, "running"), kept).early():
                 notify(f"So far: {finding.text}")
 
-    def flush(self) -> None:
-        """Logs first, so that a checkpoint never counts rows that are not on disk."""
-        seconds = working_clock() - self.flushed_at
-        for row, log_rows in self.metrics.drain(self._last_updates):
+    def flush(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Logs first, so that a checkpoint never counts rows that are not on disk.
+
+        `meanwhile` is called once training may go on beside the writing.
+        """
+        seconds, drained = (
+            working_clock() - self.flushed_at,
+            [*self.metrics.drain(self._last_updates)],
+        )
+        meanwhile()
+        for row, log_rows in drained:
             self._logs[row].append(log_rows, seconds)
         self._write_saved()
         while self._unwritten and not self._learner.active.any():

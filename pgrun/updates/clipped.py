@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgrun.config.schema import Settings
-from pgrun.kernels.each import PerRun, PerStep, add_rows
+from pgrun.kernels.each import Layout, PerRun, PerStep, add_rows
 from pgrun.kernels.link import inlined
 from pgrun.kernels.simd import LANES
 from pgrun.policy.distribution import mean_kl, score
@@ -114,8 +114,14 @@ class ClippedUpdate(BatchUpdate):
 
         Returns the KL of what is left, on evenly spaced steps.
         """
-        if (is_chosen := next(objective.turns(np.full(len(start), _STEPS_FOR_KL)))) is not None:
-            objective, before = objective.minibatch(is_chosen), before[is_chosen]
+        if not objective.network.has_memory:
+            stops = (steps := objective.layout.steps).cumsum()
+            strides = (steps // _STEPS_FOR_KL).clip(1)
+            rows = np.concatenate([*map(np.arange, stops - steps, stops, strides)])
+            objective, before = (
+                objective.select(rows, Layout.of_runs(-(-steps // strides))),
+                before[rows],
+            )
         terms, parameters = objective.terms, objective.network.parameters
         for share in (*[0.5] * _HALVINGS, 0.0, None):
             kl = mean_kl(

@@ -100,12 +100,14 @@ def _deal(to: Minibatches) -> bool:
 
 @inlined
 def _arrange(to: Minibatches, units: int, shuffles: bool, epoch: int) -> None:
-    """An inside-out Fisher-Yates shuffle."""
+    """An inside-out Fisher-Yates shuffle gives each unit its place in the order."""
     to.rng[0] = stream_key(to.plan.seed, SHUFFLING, to.plan.epoch + epoch)
     for unit in range(units):
         other = integer(to.rng, unit + 1) if shuffles else unit
-        to.order[unit] = to.order[other]
-        to.order[other] = unit
+        to.rows[unit] = to.rows[other]
+        to.rows[other] = unit
+    for unit in range(units):
+        to.order[to.rows[unit]] = unit
     for episode in range(len(to.lengths)):
         to.firsts[episode] = to.firsts[episode - 1] + to.lengths[episode - 1] if episode else 0
 

@@ -38,6 +38,7 @@ def test_it_resumes_as_it_did(command, saved):
             then.pop("train/baseline_fit", None)
         if saved.name == "stateful":  # and this one logged the return above a wrapper
             then.pop("episode_return", None)
+            then.pop("train/gradient_norm", None)  # and a whole batch's norm, under clipped
         for column, expected in then.items():
             np.testing.assert_allclose(now[column], expected, rtol=1e-3, atol=1e-4, err_msg=column)
 
