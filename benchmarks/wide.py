@@ -77,11 +77,12 @@ JOBS = {
 }
 SEEDS = (1, 10)
 # The recipes have changed since the release, so these name all that costs time.
-CLIPPED = f"{RULES['clipped']} critic.gradient_steps=24 critic.minibatches=6 clipped.max_kl=null clipped.epochs=4"
+CRITIC = "critic.gradient_steps=24 critic.minibatches=6"
+CLIPPED = f"{RULES['clipped']} {CRITIC} clipped.max_kl=null clipped.epochs=4"
 SINCE_RELEASE = {
     **{
-        f"clipped, {count} minibatches": (f"{CLIPPED} net.hidden=[37,101] clipped.minibatches={count}", 40_000)
-        for count in (1, 5, 64)
+        f"clipped, {n} minibatches": (f"{CLIPPED} net.hidden=[37,101] clipped.minibatches={n}", 40_000)
+        for n in (1, 5, 64)
     },
     "clipped, wide": (f"{CLIPPED} net.hidden=[300,200] clipped.minibatches=3", 12_000),
     "clipped, 90 actions": (f"{CLIPPED} env.id=lever:Levers env.max_episode_steps=50 {DENSE}", 10_000),
@@ -132,14 +133,14 @@ def time_jobs(names: list[str]) -> None:
 
 
 def time_beside_release() -> None:
-    """How many times faster training is. It needs the .venv-release that make bench installs."""
+    """How many times faster training is, at the better of two tries. Run make bench first."""
     print(f"{'':26}{'1 seed':>8}{'4 seeds':>8}")
     for name, (line, steps) in SINCE_RELEASE.items():
         ratios = []
         for seeds in (1, 4):
             job = f"{line} steps={steps} num_seeds={seeds}"
-            ours, theirs = (time_pgrun(side + job).steps_per_second for side in ("", RELEASE))
-            ratios.append(f"{ours / theirs:8.2f}")
+            speeds = [time_pgrun(side + job).steps_per_second for side in ("", RELEASE) * 2]
+            ratios.append(f"{max(speeds[::2]) / max(speeds[1::2]):8.2f}")
         print(f"{name:26}{''.join(ratios)}", flush=True)
 
 

@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
+SQUARE = 4  # every processor can shuffle so many values in one instruction
 
 # What is done to each sum before it is stored. Adding SLOPE to an activation multiplies the sum by
 # that activation's derivative, which is read from the activation's output.
@@ -63,8 +64,8 @@ class _View(NamedTuple):
 class _Lanes:
     """Writes vector instructions."""
 
-    def __init__(self, builder: Any) -> None:
-        self.ops = builder
+    def __init__(self, builder: Any, count: int = LANES) -> None:
+        self.ops, self._pointer = builder, ir.VectorType(ir.FloatType(), count).as_pointer()
 
     def view(self, matrix: Any, row: Any, column: Any, is_left: bool = False) -> _View:
         """From that entry on. LLVM can then work out the steps to its neighbours just once."""
@@ -79,14 +80,14 @@ class _Lanes:
         return self.ops.gep(view.first, [along], inbounds=True)
 
     def load(self, *place: Any) -> Any:
-        return self.ops.load(self.ops.bitcast(self._at(*place), _VECTOR.as_pointer()), align=4)
+        return self.ops.load(self.ops.bitcast(self._at(*place), self._pointer), align=4)
 
     def load_repeated(self, *place: Any) -> Any:
         first = self.ops.insert_element(_VECTOR(None), self.ops.load(self._at(*place)), _INDEX(0))
         return self.shuffle(first, [0] * LANES)
 
     def store(self, value: Any, *place: Any) -> None:
-        self.ops.store(value, self.ops.bitcast(self._at(*place), _VECTOR.as_pointer()), align=4)
+        self.ops.store(value, self.ops.bitcast(self._at(*place), self._pointer), align=4)
 
     def shuffle(self, vector: Any, order: list[int], second: Any = None) -> Any:
         mask = ir.VectorType(ir.IntType(32), len(order))(order)
@@ -203,18 +204,17 @@ def dot_rows(_: Any, left: Any, left_row: Any, right: Any, right_row: Any, width
 
 @intrinsic
 def transpose_square(_: Any, source: Any, target: Any, row: Any, column: Any) -> Any:
-    """Of LANES rows and columns, from (row, column) in one matrix to (column, row) in the other."""
+    """Of SQUARE rows and columns, from (row, column) in one matrix to (column, row) in the other."""
 
     def generate(context: Any, ops: Any, signature: Any, arguments: Any) -> None:
-        (source, target, row, column), lanes, half = arguments, _Lanes(ops), LANES // 2
+        (source, target, row, column), lanes = arguments, _Lanes(ops, SQUARE)
         source, target = lanes.view(source, row, column), lanes.view(target, column, row)
-        rows = [lanes.load(source, at, 0) for at in range(LANES)]
-        zipped = [at + side for at in range(LANES) for side in (0, LANES)]
-        for _ in range(4):  # each perfect shuffle turns one bit of the row into one of the column
+        rows = [lanes.load(source, at, 0) for at in range(SQUARE)]
+        for _ in range(2):  # each perfect shuffle turns one bit of the row into one of the column
             rows = [
-                lanes.shuffle(rows[at], order, rows[at + half])
-                for at in range(half)
-                for order in (zipped[:LANES], zipped[LANES:])
+                lanes.shuffle(rows[at], order, rows[at + 2])
+                for at in range(2)
+                for order in ([0, 4, 1, 5], [2, 6, 3, 7])
             ]
         for at, values in enumerate(rows):
             lanes.store(values, target, at, 0)

@@ -17,6 +17,7 @@ from pgrun.kernels.simd import (
     IDENTITY,
     LANES,
     SLOPE,
+    SQUARE,
     Matrix,
     Product,
     dot_rows,
@@ -157,9 +158,10 @@ def _transpose_weights(mlp: Mlp, parameters: np.ndarray) -> None:
         layer, units = mlp.layers[index], mlp.layers[index + 1].width
         source = matrix(parameters, layer.weights, units, 1)
         target = matrix(mlp.transposed, layer.weights, layer.width, 1)
-        for row in range(0, layer.width, LANES):
-            for column in range(0, units, LANES):
-                transpose_square(source, target, row, column)
+        for band in range(0, layer.width, LANES):  # a whole cache line of the target at a time
+            for column in range(0, units, SQUARE):
+                for row in range(band, band + LANES, SQUARE):
+                    transpose_square(source, target, row, column)
 
 
 @inlined

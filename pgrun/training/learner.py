@@ -157,7 +157,11 @@ class Learner(Composite):
             shared.uses_torch or shared.eval_every or env.has_mask or self._scale or self._fades
         )
         steps = sum((self._sizes * self.active).tolist()) * (env.max_episode_steps or 0)
-        return steps if is_simple and not has_more and network.is_one_part(steps) else 0
+        if has_more or not is_simple or not network.is_one_part(steps):
+            return 0
+        # Larger batches gain little, and would lose their second thread.
+        usual = sum(self.counters.steps.tolist()) // max(*self.counters.updates.tolist(), 1)
+        return steps if network.is_one_part(4 * usual) else 0
 
     def evaluate_where_due(self, batch: Batch) -> np.ndarray:
         """The mean return of fresh episodes if `batch` passed a multiple of `eval_every`, else NaN."""

@@ -28,7 +28,7 @@ _BATCH_PATIENCE, _EVAL_PATIENCE = 2.0, 20.0
 
 
 # In updates, but for the last. A replay cannot be interrupted, so it lasts only some milliseconds.
-_WORTH_REPLAYING, _MOST_REPLAYED, _STEPS_IN_A_REPLAY = 200, 2**12, 2**17
+_WORTH_REPLAYING, _MOST_REPLAYED, _STEPS_IN_A_REPLAY = 400, 2**12, 2**17
 
 
 @kernel

@@ -10,7 +10,7 @@ from pgrun.envs import Dynamics, register, uniform
 from pgrun.training import loop
 from pgrun.updates import minibatches
 
-TINY = "experiment=textbook env.max_episode_steps=20 episodes=600 cores=1"
+TINY = "experiment=textbook env.max_episode_steps=20 episodes=1000 cores=1"
 
 
 @pytest.mark.parametrize(
