@@ -71,6 +71,7 @@ normalize_advantages: false
 normalize_observations: false
 clip_grad_norm: null
 lr_decay: false
+schedule: {}  # such as {entropy_bonus: [0.05, 0]}
 split_long_batches: false
 action_scale_lr: null
 table_decay: 0.0

@@ -30,7 +30,7 @@ Choices (an experiment is a recipe: a named set of settings)
 Other settings (docs/settings.md explains them all)
   learning    gamma, lr, episodes_per_update or steps_per_update, shared_start, group_size, critic.*
   extras      entropy_bonus, normalize_advantages, normalize_observations, clip_grad_norm, lr_decay,
-              split_long_batches, action_scale_lr, table_decay
+              split_long_batches, action_scale_lr, table_decay, schedule.KEY=[a,b]
   start       init.from=DIR begins with a saved policy
   budget      episodes, steps or updates; stop_at; eval_every
   running     seed, num_seeds, cores, plot, output_dir

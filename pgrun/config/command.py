@@ -120,7 +120,8 @@ def _as_typed(value: Any) -> str:
 def applied(tree: Tree, overrides: Sequence[Override]) -> Tree:
     for override in overrides:
         try:
-            tree = assigned(tree, override.key, override.value, override.prefix)
+            is_open = override.key.partition(".")[0] == "schedule"  # to an environment's own names
+            tree = assigned(tree, override.key, override.value, override.prefix or "+" * is_open)
         except LookupError:
             raise missing_key(override.key) from None
     return tree

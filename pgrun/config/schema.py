@@ -34,6 +34,7 @@ Amount = Annotated[int, Meta(ge=1, le=10**15)]
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Steps = Annotated[int, Meta(ge=1, le=10**9)]
 Widths = Annotated[list[Annotated[int, Meta(ge=1, le=16_384)]], Meta(max_length=64)]
+_POINTS, _SCHEDULED = Meta(min_length=1, max_length=1000), ("lr", "entropy_bonus", "gamma")
 InfoKey = Annotated[
     str, Meta(pattern=r'^[^,"\r\n]{1,100}\Z', description="a name with no comma or quotation mark")
 ]
@@ -142,6 +143,19 @@ class InitSettings(_Section, frozen=True, kw_only=True):
     reset_std: bool = False
 
 
+class ScheduleSettings(_Section, frozen=True, kw_only=True):
+    """Values that each setting moves through, linearly, over the budget."""
+
+    lr: Annotated[list[Weight], _POINTS] | None = None
+    entropy_bonus: Annotated[list[Weight], _POINTS] | None = None
+    gamma: Annotated[list[Share], _POINTS] | None = None
+    kwargs: dict[str, Annotated[list[Number], _POINTS]] = {}  # parameters of compiled dynamics
+
+    @property
+    def of_learner(self) -> dict[str, list[float]]:
+        return {key: values for key in _SCHEDULED if (values := getattr(self, key))}
+
+
 class Settings(_Section, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, le=2**62)]
     num_seeds: Annotated[int, Meta(ge=1, le=MAX_RUNS)]
@@ -166,6 +180,7 @@ class Settings(_Section, frozen=True, kw_only=True):
     normalize_observations: bool
     clip_grad_norm: Rate | None
     lr_decay: bool
+    schedule: ScheduleSettings = ScheduleSettings()
     split_long_batches: bool = False
     action_scale_lr: Rate | None = None
     table_decay: Annotated[float, Meta(ge=0, lt=1)] = 0.0
@@ -194,6 +209,11 @@ class Settings(_Section, frozen=True, kw_only=True):
         return bool(self.action_scale_lr) and not self.net.target
 
     @property
+    def follows_budget(self) -> bool:
+        """Whether the run would have begun otherwise under another budget."""
+        return self.lr_decay or self.schedule != ScheduleSettings()
+
+    @property
     def part_steps(self) -> int:
         """The least size of each part of a long batch. 0 if batches are never split."""
         return 2 * (self.steps_per_update or 0) * self.split_long_batches
@@ -216,7 +236,9 @@ class Settings(_Section, frozen=True, kw_only=True):
         cases: list[tuple[Any, list[str], str]] = [
             (self.update != "natural", ["natural"], f"update={self.update}"),
             (self.update != "clipped", ["clipped"], f"update={self.update}"),
-            (self.update == "natural", ["lr", "optimizer", "clip_grad_norm"], "update=natural"),
+            (self.update == "natural", ["lr", "schedule.lr", "optimizer", "clip_grad_norm"], "update=natural"),
+            (self.schedule.lr, ["lr_decay"], "schedule.lr"),
+            *((True, [key], f"schedule.{key}") for key in self.schedule.of_learner),
             (not self.has_critic, ["critic"], f"baseline={baseline}"),
             (self.critic.bootstrap, ["critic.time_input"], "critic.bootstrap=true"),
             (net.name != "conv", ["net.channel_axis"], "a network other than conv"),
@@ -309,6 +331,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         tree["env"] = env | {"wrappers": [_gather_kwargs(wrapper) for wrapper in wrappers]}
     if isinstance(env, dict) and isinstance(env.get("log_info"), str):
         tree["env"]["log_info"] = [env["log_info"]]
+    if isinstance(schedule := tree.get("schedule"), dict):
+        named = {key.rpartition("kwargs.")[2]: v for key, v in flat_items(schedule) if v is not None}
+        own = {key: named.pop(key) for key in _SCHEDULED if schedule.get(key) is not None}
+        tree["schedule"] = own | {"kwargs": named}
     if type(tree.get("output_dir")) in (int, float):
         tree["output_dir"] = str(tree["output_dir"])
     if isinstance(init := tree.get("init"), dict) and type(init.get("from")) in (int, float):
@@ -420,6 +446,8 @@ def _describe(kind: Any) -> str:
             return "a number from 0 to 1" if kind.le == 1 else "a finite number, 0 or more"
         case schema.ListType():
             return f"a list such as [a,b], each item {_describe(kind.item_type)}"
+        case schema.DictType(value_type=schema.ListType()):
+            return f"for each parameter {_describe(kind.value_type)}"
         case schema.FloatType():
             return "a finite number"
         case schema.BoolType():

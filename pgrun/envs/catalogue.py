@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -38,12 +39,11 @@ _STATELESS_WRAPPERS = {
 class EnvFacts:
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
-    observation_shape: tuple[int, ...]
     actions: Actions
     max_episode_steps: int | None
     solved_at: float | None
     has_mask: bool
-    states: int = 0  # of a Discrete observation that is given as its number
+    as_index: bool = False  # a Discrete observation is given as its number
     info_keys: tuple[str, ...] = ()  # to read at each episode's end
     dynamics: Dynamics | None = None  # None where Gymnasium's own object must be stepped
     # Wrappers and all, and known to depend only on its seed and actions.
@@ -60,6 +60,15 @@ class EnvFacts:
     @property
     def spaces(self) -> Spaces:
         return Spaces(self.observation_space, self.action_space)
+
+    @functools.cached_property
+    def states(self) -> int:
+        """How many there are, if they are given by number."""
+        return gym.spaces.flatdim(self.observation_space) if self.as_index else 0
+
+    @functools.cached_property
+    def observation_shape(self) -> tuple[int, ...]:
+        return (1,) if self.as_index else observation_shape(self.observation_space)
 
     @property
     def observation_size(self) -> int:
@@ -109,16 +118,16 @@ def inspect_env(settings: EnvSettings) -> EnvFacts:
         is_stateless = bool(
             dynamics or (is_known if settings.stateless is None else settings.stateless)
         )
+        observation_shape(env.observation_space)  # which refuses one that has no fixed size
         unsaved = [one for one in layers(env) if not (is_known_stateless(one) or saves_state(one))]
         return EnvFacts(
             env.observation_space,
             env.action_space,
-            (1,) if settings.as_index else observation_shape(env.observation_space),
             ActionAdapter(env.action_space).actions,
             max_episode_steps=settings.max_episode_steps or limit,
             solved_at=threshold if settings.solved_at is None else settings.solved_at,
             has_mask=bool(settings.action_mask),
-            states=gym.spaces.flatdim(env.observation_space) if settings.as_index else 0,
+            as_index=settings.as_index,
             info_keys=tuple(
                 dict.fromkeys([*settings.log_info, *unasked, *[SUCCESS] * (not is_known)])
             ),
@@ -152,6 +161,9 @@ class EnvCatalogue:
 
     def __call__(self, settings: EnvSettings, variables: Mapping[str, str] = {}) -> EnvFacts:
         """The same id may make another environment under other variables."""
+        if settings.as_index:
+            facts = self(replace(settings, as_index=False), variables)
+            return dataclasses.replace(facts, as_index=True)
         if (key := repr((settings, variables))) not in self._known:
             with with_variables(variables):
                 data = data_digests("env.kwargs", settings.kwargs)
@@ -167,12 +179,11 @@ def facts_from_spaces(spaces: Spaces, settings: EnvSettings) -> EnvFacts:
     return EnvFacts(
         spaces.observation,
         spaces.action,
-        (1,) if settings.as_index else observation_shape(spaces.observation),
         ActionAdapter(spaces.action).actions,
         settings.max_episode_steps,
         settings.solved_at,
         bool(settings.action_mask),
-        gym.spaces.flatdim(spaces.observation) if settings.as_index else 0,
+        settings.as_index,
     )
 
 

@@ -195,7 +195,7 @@ class Adapted(NamedTuple):
     """Each function takes `parameters` first, as plain bytes, so that its type never varies."""
 
     functions: dict[str, Function]  # reset, step, observe and mask
-    parameters: np.ndarray
+    parameters: np.ndarray  # one record
 
 
 def adapt(dynamics: Dynamics, observation_space: spaces.Space[Any], states: int) -> Adapted:
@@ -207,7 +207,7 @@ def adapt(dynamics: Dynamics, observation_space: spaces.Space[Any], states: int)
     }
     if isinstance(observation_space, spaces.Discrete):
         functions["observe"] = _discrete(functions["observe"], int(observation_space.start), states)
-    return Adapted({"mask": _allow_all} | functions, record.view(np.uint8))
+    return Adapted({"mask": _allow_all} | functions, record)
 
 
 def _passing(function: Function, dtype: np.dtype[Any]) -> Function:

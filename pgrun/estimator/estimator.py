@@ -26,8 +26,8 @@ class Estimate(NamedTuple):
 class Estimator(Composite):
     def __init__(self, context: Context, baseline: Baseline | None = None) -> None:
         self._settings = shared = context.runs[0]
-        self._gamma = np.array([run.gamma for run in context.runs])
-        self._entropy_bonus = np.array([run.entropy_bonus for run in context.runs])
+        self.gamma = np.array([run.gamma for run in context.runs])
+        self.entropy_bonus = np.array([run.entropy_bonus for run in context.runs])
         self._gae_lambda = np.array([run.critic.gae_lambda for run in context.runs])
         self._bootstraps = shared.critic.bootstrap or self._gae_lambda.min() < 1
         self.baseline = baseline or make_baseline(context)
@@ -40,11 +40,11 @@ class Estimator(Composite):
 
     def weights(self, batch: Batch, returns: np.ndarray, baseline: np.ndarray) -> np.ndarray:
         kind, normalize = self._settings.returns, self._settings.normalize_advantages
-        return step_weights(kind, batch.layout, returns, baseline, self._gamma, normalize)
+        return step_weights(kind, batch.layout, returns, baseline, self.gamma, normalize)
 
     def _returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """G, and G at λ = 1."""
-        layout, rewards, gamma = batch.layout, batch.rewards, self._gamma
+        layout, rewards, gamma = batch.layout, batch.rewards, self.gamma
         if not (self._bootstraps and isinstance(self.baseline, Value)):
             returns = reward_to_go(layout, rewards, gamma)
             return returns, returns
@@ -53,7 +53,7 @@ class Estimator(Composite):
         return lambda_return(*known, self._gae_lambda), lambda_return(*known, np.ones(len(gamma)))
 
     def objective(self, policy: Policy, batch: Batch, estimate: Estimate) -> Objective:
-        return surrogate(policy, batch, estimate.weights, self._entropy_bonus)
+        return surrogate(policy, batch, estimate.weights, self.entropy_bonus)
 
     def fit(self, batch: Batch, returns: np.ndarray) -> Metrics:
         """Learn from a batch, once its gradient has been taken. Returns the baseline's metrics."""

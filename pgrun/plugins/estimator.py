@@ -1,10 +1,12 @@
 """A user's own baseline, weights and loss term, for one run. docs/extending.md gives their interfaces."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pgrun.config.schema import Settings
@@ -24,7 +26,8 @@ from pgrun.updates.objective import Objective, Vjp
 class UsersEstimator(Estimator):
     def __init__(self, context: Context) -> None:
         (run,), self._device = context.runs, context.backend.device
-        super().__init__(context, _UsersBaseline(context) if run.baseline.target else None)
+        baseline = _UsersBaseline(context, self._steps) if run.baseline.target else None
+        super().__init__(context, baseline)
         self._own = {
             name: UserObject(plugin, run.seed, self._device)
             for name, plugin in (("loss", run.loss), ("weights", run.weights))
@@ -32,10 +35,14 @@ class UsersEstimator(Estimator):
         }
         self.parts = {**self.parts, **self._own}
 
+    def _steps(self, batch: Batch, returns: np.ndarray) -> Steps:
+        settings = replace(self._settings, gamma=float(self.gamma[0]))  # as scheduled
+        return _steps_of(batch, returns, settings, self._device)
+
     def weights(self, batch: Batch, returns: np.ndarray, baseline: np.ndarray) -> np.ndarray:
         if "weights" not in self._own:
             return super().weights(batch, returns, baseline)
-        steps = _steps_of(batch, returns, self._settings, self._device)
+        steps = self._steps(batch, returns)
         weights = self._own["weights"].call(
             "__call__", steps, torch.tensor(baseline, device=self._device)
         )
@@ -45,7 +52,7 @@ class UsersEstimator(Estimator):
         objective = super().objective(policy, batch, estimate)
         if "loss" not in self._own:
             return objective
-        steps = _steps_of(batch, estimate.returns, self._settings, self._device)
+        steps = self._steps(batch, estimate.returns)
         return _WithLossTerm(
             **vars(objective), term=self._own["loss"], space=policy.actions, steps=steps
         )
@@ -58,17 +65,14 @@ class UsersEstimator(Estimator):
 
 
 class _UsersBaseline(Baseline):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, steps: Callable[[Batch, np.ndarray], Steps]) -> None:
         super().__init__(context)
-        (run,) = context.runs
+        (run,), self._steps = context.runs, steps
         self._name = run.baseline.target
         self._user = UserObject(
             run.baseline, run.seed, context.backend.device, context.policy.observation_size
         )
         self.parts = {"user": self._user}
-
-    def _steps(self, batch: Batch, returns: np.ndarray) -> Steps:
-        return _steps_of(batch, returns, self.context.runs[0], self._user.device)
 
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         with torch.no_grad():

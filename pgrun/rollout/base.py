@@ -44,6 +44,8 @@ def episode_keys(request: Request, run: int, index: int) -> tuple[np.uint64, np.
 
 
 class Rollout(abc.ABC):
+    parameters: np.ndarray  # of compiled dynamics: a record for each run
+
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         self.policy, self.env = policy, env
         self.sampler = Sampler(policy.actions.options, policy.actions.mapping, greedy)

@@ -83,7 +83,9 @@ class _DynamicsRollout(Rollout):
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         super().__init__(policy, env, greedy)
         assert env.dynamics
-        self._functions, self._parameters = adapt(env.dynamics, env.observation_space, env.states)
+        self._functions, record = adapt(env.dynamics, env.observation_space, env.states)
+        self.parameters = record.repeat(len(policy.network.parameters))
+        self._parameters = self.parameters.view(np.uint8).reshape(len(self.parameters), -1)
         if env.dynamics.mask and not env.has_mask:
             notify(UNUSED_MASK)
         self._expected_length = float(env.likely_length)

@@ -27,7 +27,7 @@ class Envs(NamedTuple):
     """An environment for each episode being played."""
 
     limit: int  # on their steps, or 0
-    parameters: np.ndarray  # the environment's
+    parameters: np.ndarray  # [runs, bytes]: the environment's
     runs: np.ndarray  # [episodes]
     states: np.ndarray  # [episodes, state size]
     env_streams: np.ndarray  # [episodes, 1]
@@ -50,19 +50,20 @@ def reset_all(
             envs.runs[episode], envs.playing[episode] = run, episode
             buffer.episode_returns[episode] = 0.0
             _clear(envs.states[episode])
-            reset(envs.parameters, envs.states[episode], envs.env_streams[episode])
+            reset(envs.parameters[run], envs.states[episode], envs.env_streams[episode])
         offset += request.sizes[run]
 
 
 @inlined
 def observe_all(envs: Envs, playing: np.ndarray, buffer: Batch, row: int) -> None:
     for episode in playing:
+        parameters = envs.parameters[envs.runs[episode]]
         _clear(buffer.observations[row])
-        observe(envs.parameters, envs.states[episode], buffer.observations[row])
+        observe(parameters, envs.states[episode], buffer.observations[row])
         if buffer.allowed.shape[1]:
             for option in range(buffer.allowed.shape[1]):
                 buffer.allowed[row, option] = True
-            mask(envs.parameters, envs.states[episode], buffer.allowed[row])
+            mask(parameters, envs.states[episode], buffer.allowed[row])
         row += 1
 
 
@@ -76,11 +77,12 @@ def step_all(
     """
     going = 0
     for episode in playing:
+        parameters = envs.parameters[envs.runs[episode]]
         noise, reward, ended = envs.action_streams[episode], 0.0, True
         outputs, allowed, action = buffer.outputs[row], buffer.allowed[row], buffer.actions[row]
         if sample(sampler, outputs, allowed, noise, action, envs.action):
             result = step(
-                envs.parameters, envs.states[episode], envs.action, envs.env_streams[episode]
+                parameters, envs.states[episode], envs.action, envs.env_streams[episode]
             )
             reward, ended = float(result[0]), bool(result[1])
         envs.episode_of_row[row], buffer.t[row], buffer.rewards[row] = episode, t, reward
@@ -88,7 +90,7 @@ def step_all(
         if ended or t + 1 == envs.limit:
             buffer.lengths[episode], buffer.terminated[episode] = t + 1, ended
             _clear(buffer.final_observations[episode])
-            observe(envs.parameters, envs.states[episode], buffer.final_observations[episode])
+            observe(parameters, envs.states[episode], buffer.final_observations[episode])
         else:
             playing[going] = episode
             going += 1

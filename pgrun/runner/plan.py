@@ -20,7 +20,7 @@ from pgrun.config.schema import MAX_RUNS, Settings, parse_settings, to_dict
 from pgrun.config.trees import Tree, Values, leaves
 from pgrun.envs.catalogue import EnvCatalogue, EnvFacts
 from pgrun.envs.saved_spaces import check_spaces_fit
-from pgrun.messages import UsageError
+from pgrun.messages import UsageError, suggest
 from pgrun.plugins.digests import DATA, learner_digests, variable_digests
 from pgrun.store.checkpoint import read_checkpoint
 from pgrun.store.run import CHECKPOINT, Record, Run, run_paths, setting_folder
@@ -45,9 +45,9 @@ def plan(
         folder = root / _folder_name(composer, swept, number)
         tree, variables = composer.job(overrides, number, folder)
         settings = inherit(parse_settings(tree), {override.key for override in overrides})
-        env = envs(replace(settings.env, as_index=False), variables)
-        settings = _completed(settings, env, tree)
-        env = envs(settings.env, variables) if settings.env.as_index else env
+        settings = _scheduled(settings, envs(settings.env, variables))
+        settings = _completed(settings, envs(settings.env, variables), tree)
+        env = envs(settings.env, variables)
         with with_variables(variables):
             check(settings, env)
             learner = learner_digests(settings, env.digests)
@@ -96,6 +96,33 @@ def _resolved_value(override: Override, tree: Tree) -> Any:
         if "${" in repr(override.value):
             return functools.reduce(operator.getitem, override.key.split("."), tree)
     return override.value
+
+
+def _scheduled(settings: Settings, env: EnvFacts) -> Settings:
+    """A scheduled setting is recorded at its last value, which makes that the run's task.
+
+    `lr` is recorded at its highest, since other rates follow its share of that.
+    """
+    schedule, kwargs = settings.schedule, dict(settings.env.kwargs)
+    parameters = env.dynamics.parameters if env.dynamics else {}
+    numbers = [name for name, value in parameters.items() if type(value) in (int, float)]
+    for name, values in schedule.kwargs.items():
+        if name not in numbers:
+            raise UsageError(
+                f"schedule.{name} is not lr, entropy_bonus, gamma, or a numeric parameter of compiled "
+                f"dynamics. {suggest(name, ['lr', 'entropy_bonus', 'gamma', *numbers])}"
+            )
+        last = type(parameters[name])(values[-1])
+        if kwargs.setdefault(name, last) != values[-1]:
+            raise UsageError(
+                f"schedule.{name} ends at {values[-1]:g}, but env.kwargs.{name} would be "
+                f"{kwargs[name]}. End it at the value of the task that you want."
+            )
+    if schedule.lr and not max(schedule.lr):
+        raise UsageError("schedule.lr is 0 throughout. Give it a value above 0.")
+    ends: dict[str, Any] = {key: values[-1] for key, values in schedule.of_learner.items()}
+    ends |= {"lr": max(schedule.lr)} if schedule.lr else {}
+    return replace(settings, env=replace(settings.env, kwargs=kwargs), **ends)
 
 
 def _completed(settings: Settings, env: EnvFacts, tree: Tree) -> Settings:

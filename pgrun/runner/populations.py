@@ -44,11 +44,16 @@ class Population:
 
 def _what_must_be_shared(run: Run) -> str:
     shared = {
-        key: value is None if key in _PER_RUN_IF_SET else value
+        key: value is None if key in _PER_RUN_IF_SET else _shape(key, value)
         for key, value in run.settings.values().items()
         if key not in _PER_RUN
     }
     return repr((shared, run.settings.device, run.settings.checkpoint_seconds))
+
+
+def _shape(key: str, value: object) -> object:
+    """Runs may have schedules of their own, if those are equally long."""
+    return len(value) if key.startswith("schedule.") and isinstance(value, list) else value
 
 
 def _trains_alone(settings: Settings, device: str) -> bool:

@@ -62,7 +62,7 @@ def _facts(settings: Settings, compiled: bool) -> dict[str, dict[str, Any]]:
             "baseline": settings.baseline.target or settings.baseline.name,
             **in_effect("gamma", *BATCH_SIZES, "critic.gae_lambda", "critic.bootstrap"),
         },
-        "Extras": in_effect(*_EXTRAS)
+        "Extras": in_effect(*_EXTRAS, *(key for key in values if key.startswith("schedule.")))
         | {"loss": settings.loss.target, "weights": settings.weights.target},
         "Optimiser": in_effect(
             "optimizer", "lr", "update", *(k for k in values if k.startswith(f"{settings.update}."))

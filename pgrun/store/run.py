@@ -136,8 +136,8 @@ class Run:
     def identity(self) -> Values:
         """Runs that agree in all of this differ only by seed."""
         values = self.settings.identity() | self.record.task | self.record.learner
-        # Without decay, a run that was given a larger budget is the same as one that had it at first.
-        if self.settings.lr_decay and (earlier := self.record.earlier_budgets):
+        # Without a schedule, a run that was given a larger budget is the same as one that had it at first.
+        if self.settings.follows_budget and (earlier := self.record.earlier_budgets):
             values[EXTENDED] = ", then ".join(spelled_budget(one.budget) for one in earlier)
         return values
 

@@ -76,9 +76,17 @@ class Learner(Composite):
         self.most_episodes = int(self._sizes.max())  # in a run's batch
         self._part_steps = np.array([run.part_steps for run in runs])
         self._lr = np.array([run.lr for run in runs])
-        self._lr_schedule = self._lr[:, None] * ([1, 0] if shared.lr_decay else [1])
+        own = [run.schedule.lr or ([run.lr, 0] if run.lr_decay else [run.lr]) for run in runs]
+        self._lr_schedule, self._schedules = np.array(own), [*self._other_schedules(runs)]
         self._fades = shared.table_decay and env.states and not env.actions.continuous
         self._eval_every = np.array([run.eval_every or 0 for run in runs])
+
+    def _other_schedules(self, runs: Sequence[Settings]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The array that holds each scheduled setting, and the values that it moves through."""
+        for key in runs[0].schedule.of_learner.keys() - {"lr"}:
+            yield getattr(self.estimator, key), np.array([run.schedule.of_learner[key] for run in runs])
+        for name in runs[0].schedule.kwargs:
+            yield self.rollout.parameters[name], np.array([run.schedule.kwargs[name] for run in runs])
 
     def start_from(self, origins: Mapping[int, Checkpoint]) -> None:
         """Give some rows a saved policy, with its normaliser and critic. Optimisers start afresh."""
@@ -117,6 +125,9 @@ class Learner(Composite):
             )
 
     def collect(self) -> Batch:
+        for setting, values in self._schedules:
+            now = self.counters.follow(values)
+            setting[:] = now if setting.dtype.kind == "f" else now.round()
         shared, first = self.settings, self.counters.next_episodes()
         sizes, by_steps = self._sizes * self.active, shared.steps_per_update is not None
         return self.rollout.play(
@@ -154,7 +165,7 @@ class Learner(Composite):
             return 0
         is_simple = shared.update in ("batch", "per_step") and self.estimator.baseline.can_replay
         has_more = (
-            shared.uses_torch or shared.eval_every or env.has_mask or self._scale or self._fades
+            shared.uses_torch or shared.eval_every or env.has_mask or self._scale or self._fades or self._schedules
         )
         steps = sum((self._sizes * self.active).tolist()) * (env.max_episode_steps or 0)
         if has_more or not is_simple or not network.is_one_part(steps):
