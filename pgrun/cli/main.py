@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _FAILED, _REFUSED = 1, 2
 _FUNCTIONS = {
     "check": f"{__name__}:_check",
+    "tune": f"{__name__}:_tune",
     "resume": f"{__name__}:_resume",
     "eval": f"{__name__}:_evaluate",
     "report": "pgrun.reports.report:report_command",
@@ -94,8 +95,16 @@ def train_or_show(options: argparse.Namespace, more: Sequence[Any] = ()) -> "lis
 def _check(same_as: str | None, **typed: Any) -> bool:
     from pgrun.runner.check import check
 
-    options = argparse.Namespace(**vars(train_parser().parse_args([])) | typed)
-    return check(_command_of(options), same_as)
+    return check(_command_of(argparse.Namespace(multirun=False, **typed)), same_as)
+
+
+def _tune(
+    on: Sequence[str], limit: int, to_continue: Sequence[Any] = (), **typed: Any
+) -> "list[RunResult]":
+    from pgrun.runner.tune import tune
+
+    command = _command_of(argparse.Namespace(multirun=True, **typed), to_continue)
+    return tune(command, on, limit, may_continue=bool(to_continue))
 
 
 def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunResult]":
@@ -114,6 +123,9 @@ def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunRe
     changes = {o.key: None if o.value == "" else o.value for o in overrides if not o.is_hydras}
     if not changes and (study := unfinished_command(root, trust)):
         here = Override.of("output_dir", escaped(str(root)))
+        if study[0] == "tune":
+            typed = command_parser("tune").parse_intermixed_args(study[1:])
+            return _tune(**vars(typed), to_continue=[*for_hydra, here])
         command = _command_of(train_parser().parse_intermixed_args(study), [*for_hydra, here])
         return train(command, may_continue=True)
     return (

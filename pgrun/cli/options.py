@@ -46,6 +46,7 @@ Options
 
 COMMANDS = {
     "check": "try an environment, and say whether it is sound",
+    "tune": "find good settings, and confirm them on new seeds",
     "resume": "continue a run or a whole sweep, in place",
     "eval": "evaluate a saved policy on new episodes",
     "report": "compare runs: a ranked table, an HTML page and figures",
@@ -161,9 +162,16 @@ def command_parser(command: str) -> argparse.ArgumentParser:
         _add_report_options(parser)
         return parser
     if command == "check":
-        add("settings", nargs="*", help="as for training, such as env.id=my_envs:Shop")
         add("--same-as", metavar="ID", help="instead, test that it behaves like this environment")
+    if command == "tune":
+        held_out = "choose by evaluation on a changed task, as in +env.kwargs.year=2024 (repeatable)"
+        add("--on", metavar="CHANGE", action="append", default=[], help=held_out)
+        most = "train at most N times one run's budget (default: 30)"
+        add("--limit", **_count(1, 10_000), default=30, help=most)
+    if command in ("check", "tune"):
+        add("settings", nargs="*", help="as for training, such as env.id=my_envs:Shop")
         add("--config-dir", "-cd", metavar="DIR", help="as for training")
+        add("--config-name", "-cn", metavar="NAME", default="config", help="as for training")
         return parser
 
     add("directory", metavar="DIR")

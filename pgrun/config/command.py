@@ -62,10 +62,11 @@ class Command:
     is_sweep: bool = False
     config_dir: str | None = None
     config_name: str = "config"
+    verb: Sequence[str] = ()  # `tune` and its own options
 
     def options(self, spell: Callable[[Path], str]) -> list[str]:
         """All but the overrides, as the command line takes them."""
-        options = ["-m"] if self.is_sweep else []
+        options = [*self.verb] or (["-m"] if self.is_sweep else [])
         if self.config_dir:
             options += ["--config-dir", spell(typed_path(self.config_dir))]
         return (

@@ -16,7 +16,7 @@ from pgrun.runner.resume import checked_for_resume
 from pgrun.store import directory
 from pgrun.store.directory import COMMAND_LOCK, holding
 from pgrun.store.files import write_whole
-from pgrun.store.run import COMMAND, CONFIG, Run, read_run, run_paths
+from pgrun.store.run import COMMAND, CONFIG, STUDY, Run, read_run, run_paths
 from pgrun.system.processes import with_variables
 from pgrun.text import for_shell, shown_path, typed_path
 
@@ -69,6 +69,7 @@ class Destination(contextlib.ExitStack):
         if self._is_used or not made:
             return
         with contextlib.suppress(OSError):
+            (self.root / STUDY).unlink(missing_ok=True)
             for folder in filter(Path.is_dir, self.root.iterdir()):
                 folder.rmdir()
             if os.listdir(self.root) in ([], [COMMAND_LOCK]):

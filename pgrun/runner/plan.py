@@ -34,15 +34,19 @@ def plan(
     root: Path,
     envs: EnvCatalogue,
     first_number: int = 0,
+    names: Sequence[str] = (),
 ) -> list[Run]:
-    """A run for each seed of each job. It writes only a job's folder, if a setting names that."""
+    """A run for each seed of each job. It writes only a job's folder, if a setting names that.
+
+    `names` are for the jobs' folders, in place of their swept values.
+    """
     command = repr([root, *(override.text for override in composer.overrides)])
     digest = hashlib.sha256(os.fsencode(command)).hexdigest()[:8]
     runs: dict[Path, Run] = {}
     without_effect: list[dict[str, str]] = []
     for number, overrides in enumerate(jobs, first_number):
         swept = composer.swept(overrides)
-        folder = root / _folder_name(composer, swept, number)
+        folder = root / (names[number] if names else _folder_name(composer, swept, number))
         tree, variables = composer.job(overrides, number, folder)
         settings = inherit(parse_settings(tree), {override.key for override in overrides})
         settings = _scheduled(settings, envs(settings.env, variables))

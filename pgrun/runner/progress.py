@@ -15,7 +15,7 @@ from pgrun.config.schema import BATCH_SIZES, BUDGETS, UNUSED, Settings
 from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.messages import announce, caller
 from pgrun.runner.populations import Population
-from pgrun.store.run import Run, setting_folder
+from pgrun.store.run import STUDY, Run, setting_folder
 from pgrun.system.processes import usable_cores
 from pgrun.text import counted, for_shell, shown_path, spelled
 from pgrun.training.loop import Progress
@@ -28,7 +28,8 @@ _EXTRAS = (
 
 
 def resume_command(root: Path, runs: Sequence[Run]) -> str:
-    trust = ["--trust"] if any(run.settings.imports() for run in runs) else []
+    names_code = (root / STUDY).exists() or any(run.settings.imports() for run in runs)
+    trust = ["--trust"] if names_code else []
     return for_shell("pgrun", "resume", shown_path(root), *trust)
 
 

@@ -29,10 +29,10 @@ from pgrun.plugins.imports import open_working_directory
 from pgrun.runner.launchers import job_return, jobs_of, surviving_failures
 from pgrun.store.directory import holds_work
 from pgrun.store.files import write_json
-from pgrun.store.run import Run
+from pgrun.store.run import STUDY, Run
 from pgrun.text import for_shell, say, shown_path
 
-_STUDY, _RESULTS = ".pgrun-study.json", "optimization_results.yaml"
+RECIPE, _RESULTS = "best.yaml", "optimization_results.yaml"  # with which tune and Optuna end
 _OWN_LAUNCHER = {"_target_": "hydra_plugins.pgrun_hydra.sweep.PopulationLauncher"}
 # Typed settings that the trials depend on, but that may hold secrets, as a database's URL does.
 _PRIVATE = (
@@ -60,7 +60,7 @@ def run_study(composer: Composer, root: Path, is_continuing: bool, train_jobs: T
     if sweeper.get("custom_search_space"):
         open_working_directory()
     if not is_continuing:
-        write_json(root / _STUDY, None if is_stored else saved_command(composer))
+        write_json(root / STUDY, None if is_stored else saved_command(composer))
     try:
         with surviving_failures(root), globals_preserved():
             tuner = _tuner(composer, train_jobs)
@@ -69,7 +69,7 @@ def run_study(composer: Composer, root: Path, is_continuing: bool, train_jobs: T
             tuner.sweep([o.text for o in composer.command.overrides if not o.is_hydras])
     finally:
         if not holds_work(root):
-            (root / _STUDY).unlink(missing_ok=True)
+            (root / STUDY).unlink(missing_ok=True)
 
 
 def _tuner(composer: Composer, train_jobs: TrainJobs) -> Sweeper:
@@ -101,18 +101,19 @@ def saved_command(composer: Composer) -> list[str] | None:
 
 def unfinished_command(root: Path, trust: bool) -> list[str] | None:
     """The arguments of the study in `root`, if it has not ended and they may continue it."""
-    if not (root / _STUDY).exists() or (root / _RESULTS).exists() or not holds_work(root):
+    has_ended = (root / RECIPE).exists() or (root / _RESULTS).exists()
+    if has_ended or not (root / STUDY).exists() or not holds_work(root):
         return None
     try:
-        command = msgspec.json.decode((root / _STUDY).read_bytes(), type=list[str] | None)
+        command = msgspec.json.decode((root / STUDY).read_bytes(), type=list[str] | None)
     except msgspec.DecodeError as error:
-        raise UsageError(f"{root / _STUDY} is damaged: {error}. Delete it.") from None
+        raise UsageError(f"{root / STUDY} is damaged: {error}. Delete it.") from None
     if command and trust:
         return command
     more = "For more, run the study's command with another output_dir."
     if command:
         more = (
-            f"For the rest, add --trust, which runs the command in {shown_path(root / _STUDY)} "
+            f"For the rest, add --trust, which runs the command in {shown_path(root / STUDY)} "
             "and any code that it names."
         )
     say(f"This finishes only the trials that have started. {more}")

@@ -1,5 +1,6 @@
 """The one path from a command to its results: plan, lay out, execute."""
 
+import contextlib
 from collections.abc import Sequence
 
 import yaml
@@ -15,39 +16,59 @@ from pgrun.runner.destination import Destination
 from pgrun.runner.launchers import Launcher
 from pgrun.runner.plan import inherit, plan
 from pgrun.runner.progress import banner
-from pgrun.runner.results import Painter, RunResult, conclude, painter_for
+from pgrun.runner.results import RunResult, conclude, painter_for
 from pgrun.runner.study import run_study
 from pgrun.store.run import Run
 from pgrun.text import say
 
 
+class Training(contextlib.ExitStack):
+    """One command's directory and launcher, for as many batches of jobs as it has."""
+
+    def __init__(self, command: Command, may_continue: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            super().__init__()
+            stack.enter_context(own_hydra_state())
+            self.composer, self.envs, self.runs = Composer(command), EnvCatalogue(), list[Run]()
+            self.composer.refuse_in_other_mode()
+            self.destination = stack.enter_context(Destination(self.composer, may_continue))
+            self.root = self.destination.root
+            self._launcher = Launcher(self.composer, self.root)
+            self.push(stack.pop_all())
+
+    def train(
+        self,
+        jobs: Sequence[Sequence[Override]],
+        first_number: int = 0,
+        folder: str = "",
+        names: Sequence[str] = (),
+    ) -> list[Run]:
+        runs = plan(self.composer, jobs, self.root / folder, self.envs, first_number, names)
+        self._launcher.check(runs, self.envs)
+        runs = self.destination.lay_out(runs, self.envs)
+        if not self.runs:
+            self._launcher.start()
+            self._paint = self.enter_context(painter_for(runs))
+            if not names:
+                announce(banner(runs, self.envs))
+        self.runs += runs
+        self._launcher.execute(runs, self.envs)
+        return runs
+
+    def conclude(self, runs: Sequence[Run]) -> list[RunResult]:
+        results = conclude(self.root, runs, paint=self._paint)
+        self._launcher.end(runs)
+        return results
+
+
 def train(command: Command, may_continue: bool = False) -> list[RunResult]:
-    with own_hydra_state():
-        composer, envs, trained = Composer(command), EnvCatalogue(), list[Run]()
-        composer.refuse_in_other_mode()
-        with Destination(composer, may_continue) as destination:
-            root, launcher = destination.root, Launcher(composer, destination.root)
-            painters: list[Painter] = []
-
-            def train_jobs(jobs: Sequence[Sequence[Override]], first_number: int = 0) -> list[Run]:
-                runs = plan(composer, jobs, root, envs, first_number)
-                launcher.check(runs, envs)
-                runs = destination.lay_out(runs, envs)
-                if not trained:
-                    launcher.start()
-                    announce(banner(runs, envs))
-                    painters.append(destination.enter_context(painter_for(runs)))
-                trained.extend(runs)
-                launcher.execute(runs, envs)
-                return runs
-
-            if composer.is_study:
-                run_study(composer, root, destination.is_continuing, train_jobs)
-            else:
-                train_jobs(composer.grid())
-            results = conclude(root, trained, paint=painters[0])
-            launcher.end(trained)
-            return results
+    with Training(command, may_continue) as training:
+        composer = training.composer
+        if composer.is_study:
+            run_study(composer, training.root, training.destination.is_continuing, training.train)
+        else:
+            training.train(composer.grid())
+        return training.conclude(training.runs)
 
 
 def show_settings(command: Command, part: str, resolve: bool) -> None:

@@ -171,6 +171,11 @@ def on_task(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return parse_settings(tree)
 
 
+def check_task(settings: Settings, changes: Mapping[str, Any]) -> None:
+    """Refuse a mistake before there is a policy to evaluate."""
+    EnvCatalogue()(on_task(settings, changes).env)
+
+
 class Player:
     def __init__(self, test: Test) -> None:
         self._test, self._envs, self._seen = test, EnvCatalogue(), set[str]()

@@ -26,7 +26,7 @@ from pgrun.version import VERSION
 CONFIG, RECORD, SUMMARY = "config.yaml", "record.json", "summary.json"
 CHECKPOINT, EPISODES, UPDATES = "checkpoint.safetensors", "episodes.csv", "updates.csv"
 EVENTS = "events.out.tfevents"
-COMMAND = ".pgrun-command"  # in the command's own directory
+COMMAND, STUDY = ".pgrun-command", ".pgrun-study.json"  # in the command's own directory
 EXTENDED = "extended_from"  # a report's column
 
 # The format of a run directory and its checkpoint: see docs/run-directory.md.

@@ -175,7 +175,7 @@ class Verdict(NamedTuple):
                 "It may have been as good as this recipe can make it. If not, try a larger budget."
                 if self.settings.init.origin
                 else "Check that the observation holds what a good choice needs, run pgrun check, or "
-                "try experiment=clipped."
+                "try pgrun tune."
             )
             yield Finding(
                 "no_gain",
