@@ -48,7 +48,7 @@ class Rollout(abc.ABC):
 
     def __init__(self, policy: Policy, env: EnvFacts, greedy: bool = False) -> None:
         self.policy, self.env = policy, env
-        self.sampler = Sampler(policy.actions.options, policy.actions.mapping, greedy)
+        self.sampler = Sampler(policy.actions.options, policy.actions.mapping, bool(greedy))
 
     @abc.abstractmethod
     def play(self, request: Request) -> Batch:

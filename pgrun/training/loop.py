@@ -27,8 +27,9 @@ _EVALUATION = "eval/return"
 _BATCH_PATIENCE, _EVAL_PATIENCE = 2.0, 20.0
 
 
-# In updates, but for the last. A replay cannot be interrupted, so it lasts only some milliseconds.
-_WORTH_REPLAYING, _MOST_REPLAYED, _STEPS_IN_A_REPLAY = 400, 2**12, 2**17
+_WORTH_REPLAYING, _MOST_REPLAYED = 400, 2**12  # updates
+# A replay cannot be interrupted. It would take at most this long even with Python.
+_STEPS_IN_A_REPLAY, _REPLAY_SECONDS = 2**17, 1.0
 
 
 @kernel
@@ -131,10 +132,12 @@ class Loop:
         learner.counters.make_room(episodes)
         recorder.metrics.make_room(times + 1, episodes)
         marks, active = recorder.snapshots.next_marks, learner.active.copy()
+        began = working_clock()
         with recording() as calls:
             self._update()
             goes_on = not call(_check_due, learner.counters.table, active, marks)
         if goes_on and np.array_equal(active, learner.active):
+            times = min(times, int(_REPLAY_SECONDS / (working_clock() - began)))
             replay, threads = functools.partial(prepared(calls), times), learner.backend.threads
             if recorder.metrics.updates < _MOST_REPLAYED // 4:
                 replay()
