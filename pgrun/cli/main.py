@@ -5,14 +5,16 @@ import functools
 import gc
 import os
 import pkgutil
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pgrun.cli.options import COMMANDS, command_parser, train_parser
-from pgrun.messages import UsageError, called, suggest, to_stderr
+from pgrun.messages import UsageError, called, caller, suggest, to_stderr
 from pgrun.plugins.imports import guarded_path
+from pgrun.runner.painter import painter
 from pgrun.system.processes import imports_are_done, prepare_process
 
 if TYPE_CHECKING:
@@ -81,13 +83,16 @@ def _command_of(options: argparse.Namespace, more: Sequence[Any] = ()) -> "Comma
 
 def train_or_show(options: argparse.Namespace, more: Sequence[Any] = ()) -> "list[RunResult]":
     """`more` holds overrides that are Python values already."""
-    command = _command_of(options, more)
     if options.resolve and not options.cfg:
         raise UsageError("--resolve works only with --cfg, as in --cfg hydra --resolve.")
-    from pgrun.runner.train import show_settings, train
+    # A guess, since the settings are not composed yet. A wrong one costs only a little time.
+    has_other_plan = re.search(r"\b(plot=false|cores=1\b|num_seeds=)", " ".join(options.settings))
+    with painter(not (options.cfg or options.multirun or has_other_plan) and caller.get().is_command) as paint:
+        command = _command_of(options, more)
+        from pgrun.runner.train import show_settings, train
 
-    if not options.cfg:
-        return train(command)
+        if not options.cfg:
+            return train(command, paint=paint)
     show_settings(command, options.cfg, options.resolve)
     return []
 

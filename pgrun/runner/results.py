@@ -20,6 +20,7 @@ from pgrun.reports.history import RETURN, History
 from pgrun.reports.options import Options
 from pgrun.reports.scoring import band_of, rank_training
 from pgrun.reports.tables import results_csv, terminal_text
+from pgrun.runner.painter import Painter, paint_here
 from pgrun.store import events
 from pgrun.store.directory import existing
 from pgrun.store.files import write_whole, writing
@@ -66,47 +67,8 @@ class RunResult:
         }
 
 
-Painter = Callable[[Run], bytes | None]
-
-
-def _paint(run: Run) -> bytes | None:
-    from pgrun.reports.figures import run_picture  # which needs Matplotlib
-
-    return run_picture(run)
-
-
-@contextlib.contextmanager
-def painter_for(runs: Sequence[Run]) -> Iterator[Painter]:
-    """Matplotlib takes as long to load as a short run takes to train, so a spare core does that."""
-    cores = usable_cores(runs[0].settings.cores)
-    is_needed = len(runs) == 1 and runs[0].settings.plot and "matplotlib.figure" not in sys.modules
-    if not (is_needed and cores.count > 1 and cores.start_method == "fork"):
-        yield _paint
-        return
-
-    def paint(run: Run) -> bytes | None:
-        with contextlib.suppress(EOFError, ConnectionError):
-            child.pipe.send(run)
-            return child.receive()
-        return _paint(run)  # to meet the same error here
-
-    child = Child(cores, _paint_when_asked)
-    try:
-        yield paint
-    finally:
-        child.kill()
-
-
-def _paint_when_asked(pipe: Connection) -> None:
-    with contextlib.suppress(Exception):
-        from pgrun.reports.figures import load_fonts
-
-        load_fonts()
-        pipe.send(_paint(pipe.recv()))
-
-
 def conclude(
-    root: Path, runs: Sequence[Run], undone: Mapping[Path, str] = {}, paint: Painter = _paint
+    root: Path, runs: Sequence[Run], undone: Mapping[Path, str] = {}, paint: Painter = paint_here
 ) -> list[RunResult]:
     """`undone` says why some runs' further training came to nothing."""
     results = [_result(run, undone.get(run.path)) for run in runs]

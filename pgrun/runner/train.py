@@ -14,9 +14,10 @@ from pgrun.envs.catalogue import EnvCatalogue
 from pgrun.messages import UsageError, announce
 from pgrun.runner.destination import Destination
 from pgrun.runner.launchers import Launcher
+from pgrun.runner.painter import Painter, paint_here
 from pgrun.runner.plan import inherit, plan
 from pgrun.runner.progress import banner
-from pgrun.runner.results import RunResult, conclude, painter_for
+from pgrun.runner.results import RunResult, conclude
 from pgrun.runner.study import run_study
 from pgrun.store.run import Run
 from pgrun.text import say
@@ -48,27 +49,26 @@ class Training(contextlib.ExitStack):
         runs = self.destination.lay_out(runs, self.envs)
         if not self.runs:
             self._launcher.start()
-            self._paint = self.enter_context(painter_for(runs))
             if not names:
                 announce(banner(runs, self.envs))
         self.runs += runs
         self._launcher.execute(runs, self.envs)
         return runs
 
-    def conclude(self, runs: Sequence[Run]) -> list[RunResult]:
-        results = conclude(self.root, runs, paint=self._paint)
+    def conclude(self, runs: Sequence[Run], paint: Painter = paint_here) -> list[RunResult]:
+        results = conclude(self.root, runs, paint=paint)
         self._launcher.end(runs)
         return results
 
 
-def train(command: Command, may_continue: bool = False) -> list[RunResult]:
+def train(command: Command, may_continue: bool = False, paint: Painter = paint_here) -> list[RunResult]:
     with Training(command, may_continue) as training:
         composer = training.composer
         if composer.is_study:
             run_study(composer, training.root, training.destination.is_continuing, training.train)
         else:
             training.train(composer.grid())
-        return training.conclude(training.runs)
+        return training.conclude(training.runs, paint)
 
 
 def show_settings(command: Command, part: str, resolve: bool) -> None:
