@@ -87,7 +87,9 @@ def train_or_show(options: argparse.Namespace, more: Sequence[Any] = ()) -> "lis
         raise UsageError("--resolve works only with --cfg, as in --cfg hydra --resolve.")
     # A guess, since the settings are not composed yet. A wrong one costs only a little time.
     has_other_plan = re.search(r"\b(plot=false|cores=1\b|num_seeds=)", " ".join(options.settings))
-    with painter(not (options.cfg or options.multirun or has_other_plan) and caller.get().is_command) as paint:
+    with painter(
+        not (options.cfg or options.multirun or has_other_plan) and caller.get().is_command
+    ) as paint:
         command = _command_of(options, more)
         from pgrun.runner.train import show_settings, train
 

@@ -164,7 +164,9 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     if command == "check":
         add("--same-as", metavar="ID", help="instead, test that it behaves like this environment")
     if command == "tune":
-        held_out = "choose by evaluation on a changed task, as in +env.kwargs.year=2024 (repeatable)"
+        held_out = (
+            "choose by evaluation on a changed task, as in +env.kwargs.year=2024 (repeatable)"
+        )
         add("--on", metavar="CHANGE", action="append", default=[], help=held_out)
         most = "train at most N times one run's budget (default: 30)"
         add("--limit", **_count(1, 10_000), default=30, help=most)

@@ -124,7 +124,11 @@ def _check_combination(settings: Settings, limit: int | None) -> None:
             "update=per_step needs batches of exactly one episode. "
             "Set episodes_per_update=1, or use update=batch."
         )
-    if settings.has_critic and settings.critic.bootstrap and 1 in (settings.schedule.gamma or [settings.gamma]):
+    if (
+        settings.has_critic
+        and settings.critic.bootstrap
+        and 1 in (settings.schedule.gamma or [settings.gamma])
+    ):
         raise UsageError(
             "At gamma=1, the bootstrapped return beyond a time limit has no finite value. "
             "Set gamma below 1, or critic.bootstrap=false."

@@ -236,7 +236,11 @@ class Settings(_Section, frozen=True, kw_only=True):
         cases: list[tuple[Any, list[str], str]] = [
             (self.update != "natural", ["natural"], f"update={self.update}"),
             (self.update != "clipped", ["clipped"], f"update={self.update}"),
-            (self.update == "natural", ["lr", "schedule.lr", "optimizer", "clip_grad_norm"], "update=natural"),
+            (
+                self.update == "natural",
+                ["lr", "schedule.lr", "optimizer", "clip_grad_norm"],
+                "update=natural",
+            ),
             (self.schedule.lr, ["lr_decay"], "schedule.lr"),
             *((True, [key], f"schedule.{key}") for key in self.schedule.of_learner),
             (not self.has_critic, ["critic"], f"baseline={baseline}"),
@@ -332,7 +336,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if isinstance(env, dict) and isinstance(env.get("log_info"), str):
         tree["env"]["log_info"] = [env["log_info"]]
     if isinstance(schedule := tree.get("schedule"), dict):
-        named = {key.rpartition("kwargs.")[2]: v for key, v in flat_items(schedule) if v is not None}
+        named = {
+            key.rpartition("kwargs.")[2]: v for key, v in flat_items(schedule) if v is not None
+        }
         own = {key: named.pop(key) for key in _SCHEDULED if schedule.get(key) is not None}
         tree["schedule"] = own | {"kwargs": named}
     if type(tree.get("output_dir")) in (int, float):

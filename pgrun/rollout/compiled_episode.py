@@ -81,9 +81,7 @@ def step_all(
         noise, reward, ended = envs.action_streams[episode], 0.0, True
         outputs, allowed, action = buffer.outputs[row], buffer.allowed[row], buffer.actions[row]
         if sample(sampler, outputs, allowed, noise, action, envs.action):
-            result = step(
-                parameters, envs.states[episode], envs.action, envs.env_streams[episode]
-            )
+            result = step(parameters, envs.states[episode], envs.action, envs.env_streams[episode])
             reward, ended = float(result[0]), bool(result[1])
         envs.episode_of_row[row], buffer.t[row], buffer.rewards[row] = episode, t, reward
         buffer.episode_returns[episode] += reward

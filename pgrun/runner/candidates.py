@@ -31,7 +31,7 @@ class Candidates:
         self._typed = {override.key for override in composer.overrides}
         self._fixed = [one for one in composer.overrides if not isinstance(one, Axis)]
         self._listed = {axis.key: axis.choices for axis in composer.axes}
-        recipes = [(Override.of("experiment", name),) for name in RECIPES]
+        recipes: list[Candidate] = [(Override.of("experiment", name),) for name in RECIPES]
         if "experiment" in self._typed:
             recipes = [(one,) for one in self._listed.pop("experiment", ())] or [()]
         elif composer.config.hydra.runtime.choices.experiment != "tuned/gym":
@@ -114,6 +114,8 @@ def _refuse_other_sweeps(composer: Composer) -> None:
         raise UsageError("pgrun tune does its own search. Remove +tune or hydra/sweeper.")
     for axis in composer.axes:
         if axis.key.startswith(TASK_KEYS) or axis.key in ("env", "seed", *BUDGETS, *OPERATIONAL):
-            raise UsageError(f"pgrun tune takes one task, budget and seed. Give {axis.key} one value.")
+            raise UsageError(
+                f"pgrun tune takes one task, budget and seed. Give {axis.key} one value."
+            )
         if not axis.choices:
             raise UsageError(f"pgrun tune cannot take {axis.text}. List its values.")

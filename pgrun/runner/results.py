@@ -1,13 +1,10 @@
 """How a training command ends: the result or the ranked table, the figure, and where to look next."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +24,6 @@ from pgrun.store.files import write_whole, writing
 from pgrun.store.results import write_result
 from pgrun.store.run import EPISODES, EVENTS, UPDATES, Run, setting_folder
 from pgrun.store.tables import COUNTS, Table, read_table
-from pgrun.system.processes import Child, usable_cores
 from pgrun.text import counted, for_shell, grouped, number, shown_path, titled
 
 

@@ -121,11 +121,16 @@ def _with_earlier_budget(run: Run, earlier: Budget, was_spent: bool) -> Run:
 def _explain_rate(before: Sequence[Run], now: Mapping[Path, Run]) -> None:
     for earlier in before:
         run, summary = now[earlier.path], earlier.read_summary()
-        if run.settings.follows_budget and run.record.earlier_budgets != earlier.record.earlier_budgets:
+        if (
+            run.settings.follows_budget
+            and run.record.earlier_budgets != earlier.record.earlier_budgets
+        ):
             used = max(
                 getattr(summary, unit) / amount for unit, amount in run.settings.budget.items()
             )
-            what = f"Each schedule now follows the new budget, and goes on from {used:.0%} of its way"
+            what = (
+                f"Each schedule now follows the new budget, and goes on from {used:.0%} of its way"
+            )
             if run.settings.lr_decay and not run.settings.schedule.lr:
                 left = f"it goes on from {max(1 - used, 0):.0%} of its first value"
                 what = f"With lr_decay, the rate now follows the new budget: {left}"

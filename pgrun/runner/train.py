@@ -61,7 +61,9 @@ class Training(contextlib.ExitStack):
         return results
 
 
-def train(command: Command, may_continue: bool = False, paint: Painter = paint_here) -> list[RunResult]:
+def train(
+    command: Command, may_continue: bool = False, paint: Painter = paint_here
+) -> list[RunResult]:
     with Training(command, may_continue) as training:
         composer = training.composer
         if composer.is_study:

@@ -128,7 +128,9 @@ class _Race:
         rows = sorted(judged.rows, key=_job)
         for title, row, candidate in zip(("Tuned", "Untuned"), rows, rivals.values(), strict=False):
             interval = f" ({span(row['low'], row['high'])})" if math.isfinite(row["low"]) else ""
-            announce(titled(title, f"{number(row[SCORE])}{interval}, with {self._spelled(candidate)}"))
+            announce(
+                titled(title, f"{number(row[SCORE])}{interval}, with {self._spelled(candidate)}")
+            )
         announce(titled("Gain", _gain(*rows)))
 
         root, recipe = self._training.root, replace(runs[0].settings, num_seeds=self._seeds)

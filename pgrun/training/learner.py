@@ -84,9 +84,15 @@ class Learner(Composite):
     def _other_schedules(self, runs: Sequence[Settings]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The array that holds each scheduled setting, and the values that it moves through."""
         for key in runs[0].schedule.of_learner.keys() - {"lr"}:
-            yield getattr(self.estimator, key), np.array([run.schedule.of_learner[key] for run in runs])
+            yield (
+                getattr(self.estimator, key),
+                np.array([run.schedule.of_learner[key] for run in runs]),
+            )
         for name in runs[0].schedule.kwargs:
-            yield self.rollout.parameters[name], np.array([run.schedule.kwargs[name] for run in runs])
+            yield (
+                self.rollout.parameters[name],
+                np.array([run.schedule.kwargs[name] for run in runs]),
+            )
 
     def start_from(self, origins: Mapping[int, Checkpoint]) -> None:
         """Give some rows a saved policy, with its normaliser and critic. Optimisers start afresh."""
@@ -165,7 +171,12 @@ class Learner(Composite):
             return 0
         is_simple = shared.update in ("batch", "per_step") and self.estimator.baseline.can_replay
         has_more = (
-            shared.uses_torch or shared.eval_every or env.has_mask or self._scale or self._fades or self._schedules
+            shared.uses_torch
+            or shared.eval_every
+            or env.has_mask
+            or self._scale
+            or self._fades
+            or self._schedules
         )
         steps = sum((self._sizes * self.active).tolist()) * (env.max_episode_steps or 0)
         if has_more or not is_simple or not network.is_one_part(steps):

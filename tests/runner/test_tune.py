@@ -66,7 +66,9 @@ def test_it_finds_the_discount_that_the_task_needs_and_leaves_a_recipe(command):
 
 
 def test_a_changed_task_chooses_otherwise(command):
-    printed = command(f"{FEW} gamma=0.9999,0.5 --limit 20 output_dir=out", "--on", "+env.kwargs.later=0")
+    printed = command(
+        f"{FEW} gamma=0.9999,0.5 --limit 20 output_dir=out", "--on", "+env.kwargs.later=0"
+    )
     assert {run.settings.gamma for run in trained("out")} == {0.5, 0.9999}, "a typed list"
     assert {run.settings.gamma for run in trained("out/best")} == {0.5}
     assert {run.settings.env.kwargs.get("later") for run in trained("out")} == {None}
