@@ -9,7 +9,7 @@ from pgrun.estimator.baselines.base import Baseline, Context, Metrics
 from pgrun.estimator.baselines.value import Value
 from pgrun.estimator.gradient import surrogate
 from pgrun.estimator.returns import lambda_return, reward_to_go
-from pgrun.estimator.weights import step_weights
+from pgrun.estimator.weights import ignore_if_alike, step_weights
 from pgrun.policy.policy import Policy
 from pgrun.rollout.batch import Batch
 from pgrun.state import Composite
@@ -29,7 +29,8 @@ class Estimator(Composite):
         self.gamma = np.array([run.gamma for run in context.runs])
         self.entropy_bonus = np.array([run.entropy_bonus for run in context.runs])
         self._gae_lambda = np.array([run.critic.gae_lambda for run in context.runs])
-        self._bootstraps = shared.critic.bootstrap or self._gae_lambda.min() < 1
+        self._uses_critic = ((self._gae_lambda < 1) | shared.critic.bootstrap) & shared.has_critic
+        self._bootstraps = bool(self._uses_critic.any())
         self.baseline = baseline or make_baseline(context)
         self.parts = {"baseline": self.baseline}
 
@@ -40,7 +41,10 @@ class Estimator(Composite):
 
     def weights(self, batch: Batch, returns: np.ndarray, baseline: np.ndarray) -> np.ndarray:
         kind, normalize = self._settings.returns, self._settings.normalize_advantages
-        return step_weights(kind, batch.layout, returns, baseline, self.gamma, normalize)
+        weights = step_weights(kind, batch.layout, returns, baseline, self.gamma, normalize)
+        if normalize and self._bootstraps:
+            ignore_if_alike(batch.layout, batch.rewards, batch.lengths, self._uses_critic, weights)
+        return weights
 
     def _returns(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """G, and G at λ = 1."""

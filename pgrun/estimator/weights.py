@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pgrun.kernels.each import Layout, PerRun, PerStep, each_episode, each_run
+from pgrun.kernels.each import Layout, PerEpisode, PerRun, PerStep, each_episode, each_run
 from pgrun.policy.normaliser import mean_and_variance
 
 
@@ -53,3 +53,16 @@ def normalised(advantages: PerStep, returns: PerStep, out: PerStep) -> None:
     deviation = max(math.sqrt(variance), 1e-30) if mean_and_variance(returns)[1] else math.inf
     for step in range(len(advantages)):
         out[step] = (advantages[step] - mean) / deviation
+
+
+@each_run
+def ignore_if_alike(
+    rewards: PerStep, lengths: PerEpisode, uses_critic: PerRun[bool], weights: PerStep
+) -> None:
+    """Equal rewards, in episodes of equal length, favour no action. But a G with V in it still varies.
+
+    Normalised, those errors would move the policy at full speed, until it no longer explored.
+    """
+    if uses_critic and min(lengths) == max(lengths) and not mean_and_variance(rewards)[1]:
+        for step in range(len(weights)):
+            weights[step] = 0

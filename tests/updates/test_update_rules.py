@@ -241,3 +241,17 @@ def test_variance_covers_groups_and_users_weights(train, command, refusal):
         rows["to_go", "leave_one_out"] * (3 / 4) ** 2, rel=1e-3
     )
     assert any("ideas.Grpo" in name for _, name in rows)
+
+
+def test_a_critics_errors_alone_do_not_move_the_policy():
+    """Acrobot pays −1 at every step, and no episode ends within 20."""
+    learner = learner_for(
+        "experiment=clipped env=acrobot env.max_episode_steps=20 steps_per_update=60"
+    )
+    batch, estimator = learner.collect(), learner.estimator
+    estimator.fit(batch, estimator.estimate(batch).returns)
+    learner.backend.threads.finish()
+    estimate = estimator.estimate(batch)
+    assert np.ptp(estimate.returns - estimate.baseline) > 0 and not estimate.weights.any()
+    batch.rewards[7] = 0
+    assert estimator.estimate(batch._replace()).weights.std() == pytest.approx(1, 1e-4)
