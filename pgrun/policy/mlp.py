@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pgrun.kernels.each import ForEach, Layout, PerRun, PerStep, add_rows, each_run
+from pgrun.kernels.replay import is_recording
 from pgrun.kernels.simd import LANES, RELU, TANH, aligned_zeros
 from pgrun.kernels.threads import WORTH_A_THREAD, Threads
 from pgrun.policy.mlp_kernels import LAYER, Mlp, forward, jvp, vjp
@@ -134,6 +135,7 @@ class CompiledMlp(Network):
 
     def _is_one_job(self, layout: Layout, steps: int) -> bool:
         """Whether there is nothing to split or share, which is far quicker to see than to work out."""
+        assert self.is_one_part(steps) or not is_recording(), "a replay would keep these lengths"
         if not self.is_one_part(steps) and self.threads.count == 1:
             steps = layout.lengths.max() * layout.counts.max()  # no run has more
         return self.is_one_part(steps)

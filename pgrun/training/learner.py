@@ -169,7 +169,7 @@ class Learner(Composite):
         shared, env, network = self.settings, self.env, self.policy.network
         if not (env.dynamics and isinstance(network, CompiledMlp) and shared.episodes_per_update):
             return 0
-        is_simple = shared.update in ("batch", "per_step") and self.estimator.baseline.can_replay
+        is_simple = shared.update in ("batch", "per_step")
         has_more = (
             shared.uses_torch
             or shared.eval_every
@@ -179,7 +179,9 @@ class Learner(Composite):
             or self._schedules
         )
         steps = sum((self._sizes * self.active).tolist()) * (env.max_episode_steps or 0)
-        if has_more or not is_simple or not network.is_one_part(steps):
+        if has_more or not is_simple:
+            return 0
+        if not (network.is_one_part(steps) and self.estimator.baseline.can_replay(steps)):
             return 0
         # Larger batches gain little, and would lose their second thread.
         usual = sum(self.counters.steps.tolist()) // max(*self.counters.updates.tolist(), 1)

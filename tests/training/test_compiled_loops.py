@@ -79,3 +79,10 @@ def test_minibatches_change_no_bit_as_python(train, monkeypatch, line):
     monkeypatch.setattr(minibatches, "_room_for", lambda *_: None)
     for one, other in zip(quick, train(f"{line} num_seeds=2 cores=1"), strict=True):
         assert_same_run(one.directory, other.directory)
+
+
+def test_a_critic_that_splits_its_batch_is_not_replayed(train, monkeypatch):
+    """Its parts depend on the episodes' lengths."""
+    monkeypatch.setattr(loop, "prepared", None)
+    line = "env=cartpole episodes_per_update=1 episodes=420 critic.hidden=[128,128] cores=1"
+    assert train(f"{line} critic.gradient_steps=2")[0].status == "finished"

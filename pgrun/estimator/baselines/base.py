@@ -23,9 +23,6 @@ class Context(NamedTuple):
 class Baseline(Composite):
     """One instance serves every run of a population; G and b are float32 [steps]."""
 
-    # Whether it keeps to the rules of kernels/replay.py, which makes tiny updates far quicker.
-    can_replay = False
-
     def __init__(self, context: Context) -> None:
         self.context, self.parts = context, {}
 
@@ -37,6 +34,10 @@ class Baseline(Composite):
         """Learn from the batch that was just predicted, once its gradient has been taken."""
         return {}
 
+    def can_replay(self, steps: int) -> bool:
+        """Whether, on up to so many, it keeps to the rules of kernels/replay.py."""
+        return False
+
     def forget(self, shares: np.ndarray) -> None:
         """The actions have shrunk, so earlier returns should keep only this share of their weight."""
 
@@ -44,4 +45,5 @@ class Baseline(Composite):
 class NoBaseline(Baseline):
     """b = 0"""
 
-    can_replay = True
+    def can_replay(self, steps: int) -> bool:
+        return True

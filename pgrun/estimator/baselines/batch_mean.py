@@ -47,7 +47,8 @@ def leave_one_out(t: PerStep, returns: PerStep, sums: PerRun, n: PerRun[int], ou
 
 
 class BatchMean(Baseline):
-    can_replay = True
+    def can_replay(self, steps: int) -> bool:
+        return True
 
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         groups, sums = _groups_and_sums(batch, returns, self.context.runs[0].group_size)
@@ -55,7 +56,8 @@ class BatchMean(Baseline):
 
 
 class LeaveOneOut(Baseline):
-    can_replay = True
+    def can_replay(self, steps: int) -> bool:
+        return True
 
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         groups, sums = _groups_and_sums(batch, returns, self.context.runs[0].group_size)

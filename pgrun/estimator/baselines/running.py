@@ -30,7 +30,8 @@ def add_batch(t: PerStep, returns: PerStep, lengths: PerEpisode, table: PerRun) 
 
 
 class Running(Baseline):
-    can_replay = True
+    def can_replay(self, steps: int) -> bool:
+        return True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

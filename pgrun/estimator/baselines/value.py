@@ -10,6 +10,7 @@ from pgrun.kernels.each import Layout, PerRun, PerStep, each_run
 from pgrun.kernels.link import inlined
 from pgrun.kernels.randomness import CRITIC_WEIGHTS, derived_seed
 from pgrun.policy.chunks import LARGE_OBSERVATION, Deferred
+from pgrun.policy.mlp import CompiledMlp
 from pgrun.policy.network import TABLE, Architecture
 from pgrun.policy.normaliser import Normaliser
 from pgrun.policy.policy import Policy
@@ -148,7 +149,10 @@ class Value(Baseline):
         self._optimiser = Optimiser(self._critic.optimizer, self._network)
         self._targets = Normaliser(len(runs), 1)
         self._latest: Evaluated | None = None
-        self.can_replay = not self._critic.bootstrap and runs[0].update != "per_step"
+
+    def can_replay(self, steps: int) -> bool:
+        is_one_kernel = isinstance(self._network, CompiledMlp) and self._network.is_one_part(steps)
+        return is_one_kernel and not self._critic.bootstrap and self.context.runs[0].update == "batch"
 
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         return self.evaluate(batch).values
