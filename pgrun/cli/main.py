@@ -116,23 +116,31 @@ def _tune(
 
 def _resume(directory: str, settings: Sequence[str], trust: bool) -> "list[RunResult]":
     from pgrun.config.command import Axis, Override, parse_override
+    from pgrun.config.schema import OPERATIONAL
     from pgrun.config.trees import escaped
     from pgrun.runner.launchers import resume_with
     from pgrun.runner.resume import resume
-    from pgrun.runner.study import unfinished_command
+    from pgrun.runner.study import RECIPE, unfinished_command
     from pgrun.runner.train import train
     from pgrun.store.directory import existing
+    from pgrun.store.run import RACE
 
     root, overrides = existing(directory), list(map(parse_override, settings))
     if axis := next((override for override in overrides if isinstance(override, Axis)), None):
         raise UsageError(f"{axis.text} lists several values. Give one, with no comma in a number.")
     for_hydra = [override for override in overrides if override.is_hydras]
     changes = {o.key: None if o.value == "" else o.value for o in overrides if not o.is_hydras}
+    here = Override.of("output_dir", escaped(str(root)))
+    if (root / RACE).exists() and not (root / RECIPE).exists():
+        study = trust and unfinished_command(root, trust)
+        if not study or changes.keys() - {*OPERATIONAL} or "num_seeds" in changes:
+            raise UsageError(
+                f"{directory} holds a race that has not ended. To go on, it needs --trust, its saved "
+                "command, and no change but to cores, device, plot or the launcher."
+            )
+        typed = command_parser("tune").parse_intermixed_args(study[1:])
+        return _tune(**vars(typed), to_continue=[*overrides, here])
     if not changes and (study := unfinished_command(root, trust)):
-        here = Override.of("output_dir", escaped(str(root)))
-        if study[0] == "tune":
-            typed = command_parser("tune").parse_intermixed_args(study[1:])
-            return _tune(**vars(typed), to_continue=[*for_hydra, here])
         command = _command_of(train_parser().parse_intermixed_args(study), [*for_hydra, here])
         return train(command, may_continue=True)
     return (

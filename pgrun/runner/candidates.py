@@ -15,6 +15,7 @@ from pgrun.store.run import Run
 
 RECIPES = ("general", "natural", "clipped")
 GAMMAS = (0.9, 0.97, 0.99, 0.997, 0.9999)
+LAMBDAS = (0.95, 0.99)  # GAE hides a gain that comes much over 1 / (1 − λ) steps later
 ENTROPY_BONUSES = (0.0, 0.0, 0.01, 0.04)
 # These are multiples of a recipe's own.
 STEP_SIZES, BATCHES, SPREADS = (0.3, 1, 3), (0.5, 1, 2.5), (0.5, 1, 2, 4)
@@ -35,15 +36,14 @@ class Candidates:
         if "experiment" in self._typed:
             recipes = [(one,) for one in self._listed.pop("experiment", ())] or [()]
         elif composer.config.hydra.runtime.choices.experiment != "tuned/gym":
-            recipes.append(())  # the environment has one of its own
+            recipes.insert(0, ())  # the environment has one of its own
         first, self._refusals = tuple(one[0] for one in self._listed.values()), list[UsageError]()
         planned = [(recipe, runs) for recipe in recipes if (runs := self._plan(recipe + first, {}))]
         if not planned:
             raise self._refusals[0]
         self._recipes = [(recipe, runs[0]) for recipe, runs in planned]
         self._as_they_are = [recipe + first for recipe, _ in planned]
-        # What the command would train without `tune`.
-        self.plain = next((runs for recipe, runs in planned if not recipe), planned[0][1])
+        self.plain = planned[0][1]  # what the command would train without `tune`
         self.budget = self.plain[0].settings.budget
         if "updates" in self.budget:
             raise UsageError("pgrun tune varies the batch, so give a budget in steps or episodes.")
@@ -53,7 +53,7 @@ class Candidates:
         return [*self._fixed, *candidate, *itertools.starmap(Override.of, own.items())]
 
     def first(self, count: int) -> list[Candidate]:
-        """They all differ. The first is the one to beat: the general recipe, if it takes what was typed."""
+        """They all differ. The first is the one to beat, which `plain` has."""
         variations = zip(*itertools.starmap(self._varied, self._recipes), strict=True)
         tried = [*self._as_they_are, *itertools.chain(*itertools.islice(variations, count))]
         distinct: dict[str, Candidate] = {}
@@ -97,7 +97,11 @@ def _values_for(recipe: Settings, is_continuous: bool) -> Mapping[str, Sequence[
 
     unit, group = BATCH_SIZES[bool(recipe.steps_per_update)], recipe.group_size or 1
     batches = [group * max(round(n / group), 1) for n in times(getattr(recipe, unit), BATCHES)]
+    if recipe.steps_per_update and recipe.steps:  # even the first round needs a few updates
+        batches = [min(size, max(recipe.steps // 32, 1)) for size in batches]
     values: dict[str, Sequence[float]] = {"gamma": GAMMAS, unit: batches}
+    if recipe.has_critic and recipe.critic.gae_lambda < 1:
+        values["critic.gae_lambda"] = LAMBDAS
     if recipe.update == "natural":
         values["natural.max_kl"] = times(recipe.natural.max_kl, STEP_SIZES)
     else:

@@ -24,7 +24,7 @@ from pgrun.saved.eval_command import rank_evaluations
 from pgrun.saved.evaluation import Test, candidates_among, check_task, evaluate
 from pgrun.store.files import write_json
 from pgrun.store.results import write_result
-from pgrun.store.run import STUDY, Run, to_yaml
+from pgrun.store.run import RACE, STUDY, Run, config_file
 from pgrun.text import counted, for_shell, grouped, number, shown_path, span, spelled_budget, titled
 
 
@@ -89,7 +89,7 @@ class _Race:
         first = self._seed + index * _SEEDS_APART
         jobs = [self.candidates.job(candidate, budget, first, seeds) for candidate in field]
         names = [f"trial_{number:03}" for number in range(len(jobs))]
-        runs = self._training.train(jobs, folder=f"round_{index}", names=names)
+        runs = self._training.train(jobs, folder=f"{RACE}/round_{index}", names=names)
 
         trained, judged = self._ranked(runs)
         # The end of a rising curve lies above its mean. A slow starter is promising by that much more.
@@ -131,10 +131,12 @@ class _Race:
             announce(
                 titled(title, f"{number(row[SCORE])}{interval}, with {self._spelled(candidate)}")
             )
-        announce(titled("Gain", _gain(*rows)))
+        chance = _chance_of_gain(*rows) if len(rows) > 1 else None
+        announce(titled("Gain", _reading(chance)))
 
-        root, recipe = self._training.root, replace(runs[0].settings, num_seeds=self._seeds)
-        name = write_result(root / RECIPE, to_yaml(recipe).encode()).stem
+        chosen = runs[self._seeds if chance is not None and chance <= 1 - CLEAR_LEAD else 0]
+        root, recipe = self._training.root, replace(chosen.settings, num_seeds=self._seeds)
+        name = write_result(root / RECIPE, config_file(recipe)).stem
         again = for_shell("pgrun", "--config-dir", shown_path(root), "--config-name", name)
         announce(f"To rerun     {again}")
         return results
@@ -147,11 +149,18 @@ def _job(row: Row) -> int:
     return row.seeds[0].run.record.job
 
 
-def _gain(tuned: Row, untuned: Row | None = None) -> str:
-    if not untuned:
-        return "None: no candidate beat the recipe as it is."
+def _chance_of_gain(tuned: Row, untuned: Row) -> float:
     if min(len(tuned.scores), len(untuned.scores)) < FEWEST_FOR_INTERVAL:
+        return math.nan
+    return chance_of_leading(tuned.scores, untuned.scores, STATISTICS["iqm"])
+
+
+def _reading(chance: float | None) -> str:
+    if chance is None:
+        return "None: no candidate beat the recipe as it is."
+    if math.isnan(chance):
         return "Not known, since too few seeds have a score."
-    chance = chance_of_leading(tuned.scores, untuned.scores, STATISTICS["iqm"])
+    if chance <= 1 - CLEAR_LEAD:
+        return f"None: on new seeds the untuned recipe is clearly better, so {RECIPE} holds that."
     reading = "Clear" if chance >= CLEAR_LEAD else "Not clear"
     return f"{reading}: the tuned settings are ahead in {chance:.0%} of bootstrap resamples."

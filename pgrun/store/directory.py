@@ -44,7 +44,7 @@ def new_directory(wanted: Path) -> Path:
 
 
 def holds_work(folder: Path) -> bool:
-    written = (_PLAN, *_RUN_FILES, "results.csv", "returns.png")
+    written = (_PLAN, names.RACE, *_RUN_FILES, "results.csv", "returns.png")
     return any(os.path.lexists(folder / name) for name in written) or bool(run_paths(folder))
 
 

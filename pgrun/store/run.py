@@ -27,6 +27,7 @@ CONFIG, RECORD, SUMMARY = "config.yaml", "record.json", "summary.json"
 CHECKPOINT, EPISODES, UPDATES = "checkpoint.safetensors", "episodes.csv", "updates.csv"
 EVENTS = "events.out.tfevents"
 COMMAND, STUDY = ".pgrun-command", ".pgrun-study.json"  # in the command's own directory
+RACE = ".race"  # the rounds of `pgrun tune`, out of sight of commands that compare runs
 EXTENDED = "extended_from"  # a report's column
 
 # The format of a run directory and its checkpoint: see docs/run-directory.md.
@@ -159,7 +160,7 @@ class Run:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
         write_json(self.path / RECORD, self.saved_record())
-        write_whole(self.path / CONFIG, f"{_HEADER} {FORMAT}\n{to_yaml(self.settings)}".encode())
+        write_whole(self.path / CONFIG, config_file(self.settings))
 
     def saved_record(self) -> Record:
         """JSON cannot hold every value, so the swept ones are saved as text."""
@@ -275,6 +276,11 @@ def is_run(folder: Path, names: Sequence[str]) -> bool:
 _SEED_LINE = re.compile(rb"(?:#[\w ,]*\n)?seed: (0|[1-9]\d*)\n")
 _bodies: dict[str, str] = {}
 _MOST_BODIES = 4096
+
+
+def config_file(settings: Settings) -> bytes:
+    """Its first line also tells a command that takes it as its config that the values are plain."""
+    return f"{_HEADER} {FORMAT}\n{to_yaml(settings)}".encode()
 
 
 def to_yaml(settings: Settings) -> str:

@@ -55,10 +55,11 @@ def test_it_finds_the_discount_that_the_task_needs_and_leaves_a_recipe(command):
     assert {run.settings.gamma for run in best} <= {0.997, 0.9999} and len(best) == 5
     assert {run.settings.gamma for run in untuned} == {0.99} and "Gain         Clear" in printed
 
-    raced = [run for run in trained("out") if "round_" in str(run.path)]
+    raced = trained("out/.race")
+    assert len(trained("out")) == 10, "a report must not pool the race's seeds with these"
     assert not {run.settings.seed for run in raced} & {run.settings.seed for run in best}
-    assert sum(run.settings.steps for run in trained("out")) <= 480_000
-    assert {run.settings.lr for run in trained("out")} == {0.03}, "a typed setting stays"
+    assert sum(run.settings.steps for run in (*raced, *best, *untuned)) <= 480_000
+    assert {run.settings.lr for run in raced} == {0.03}, "a typed setting stays"
 
     command(re.search(r"To rerun +pgrun (.*)", printed)[1], "output_dir=again")
     for run in best:
@@ -69,7 +70,7 @@ def test_a_changed_task_chooses_otherwise(command):
     printed = command(
         f"{FEW} gamma=0.9999,0.5 --limit 20 output_dir=out", "--on", "+env.kwargs.later=0"
     )
-    assert {run.settings.gamma for run in trained("out")} == {0.5, 0.9999}, "a typed list"
+    assert {run.settings.gamma for run in trained("out/.race")} == {0.5, 0.9999}, "a typed list"
     assert {run.settings.gamma for run in trained("out/best")} == {0.5}
     assert {run.settings.env.kwargs.get("later") for run in trained("out")} == {None}
     assert "new episodes" in printed.output
@@ -77,23 +78,31 @@ def test_a_changed_task_chooses_otherwise(command):
 
 def test_it_races_the_rules_in_rounds_and_resumes_to_the_same_end(command):
     command(f"tune {TASK} steps=1600 --limit 20 output_dir=whole")
-    rounds = [trained(f"whole/round_{index}") for index in (1, 2, 3)]
+    rounds = [trained(f"whole/.race/round_{index}") for index in (1, 2, 3)]
     assert [len({run.record.job for run in runs}) for runs in rounds] == [24, 8, 2]
     assert {run.settings.update for run in rounds[1]} == {"batch", "natural", "clipped"}
-    assert sum(run.settings.steps for run in trained("whole")) <= 20 * 1600
+    assert sum(run.settings.steps for runs in rounds for run in runs) <= 10 * 1600
 
     # As a kill in the second round would leave it.
     shutil.copytree("whole", "part", ignore=shutil.ignore_patterns("best*", "untuned", "round_3"))
     for name in ("summary.json", "checkpoint.safetensors"):
-        (trained("part/round_2")[3].path / name).unlink()
-    command("resume part --trust")
-    assert Path("part/best.yaml").read_text() == Path("whole/best.yaml").read_text()
+        (trained("part/.race/round_2")[3].path / name).unlink()
+    assert "--trust" in command("resume part", status=2).errors
+    command("resume part --trust checkpoint_seconds=9")
+    assert trained("part")[0].settings.checkpoint_seconds == 9
+    assert not trained("part")[0].settings.differences(trained("whole")[0].settings)
     assert_same_run("part/best/seed_4", "whole/best/seed_4")
 
 
 def test_a_typed_setting_leaves_out_the_rules_that_ignore_it(command):
     command(f"tune {TASK} steps=400 natural.max_kl=0.02 gamma=0.9 --limit 20 output_dir=out")
-    assert {run.settings.update for run in trained("out")} == {"natural"}
+    assert {run.settings.update for run in trained("out/.race")} == {"natural"}
+
+
+def test_a_winner_that_clearly_loses_on_new_seeds_is_not_recommended(command, monkeypatch):
+    monkeypatch.setattr("pgrun.runner.tune._Race.round", lambda _, __, ___, field: field[::-1])
+    assert "clearly better" in command(f"{FEW} gamma=0.9999,0.5 output_dir=out").output
+    assert "gamma: 0.9999" in Path("out/best.yaml").read_text()
 
 
 def test_with_nothing_to_choose_it_claims_no_gain(command):

@@ -152,7 +152,9 @@ class Value(Baseline):
 
     def can_replay(self, steps: int) -> bool:
         is_one_kernel = isinstance(self._network, CompiledMlp) and self._network.is_one_part(steps)
-        return is_one_kernel and not self._critic.bootstrap and self.context.runs[0].update == "batch"
+        return (
+            is_one_kernel and not self._critic.bootstrap and self.context.runs[0].update == "batch"
+        )
 
     def predict(self, batch: Batch, returns: np.ndarray) -> np.ndarray:
         return self.evaluate(batch).values
