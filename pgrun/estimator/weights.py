@@ -61,8 +61,10 @@ def ignore_if_alike(
 ) -> None:
     """Equal rewards, in episodes of equal length, favour no action. But a G with V in it still varies.
 
-    Normalised, those errors would move the policy at full speed, until it no longer explored.
+    Normalised, those errors would move the policy at full speed, until it no longer explored. If the
+    rewards are positive, the policy has learned to last, and the critic's word on danger is worth having.
     """
-    if uses_critic and min(lengths) == max(lengths) and not mean_and_variance(rewards)[1]:
+    is_alike = min(lengths) == max(lengths) and not mean_and_variance(rewards)[1]
+    if uses_critic and is_alike and rewards[0] <= 0:
         for step in range(len(weights)):
             weights[step] = 0
