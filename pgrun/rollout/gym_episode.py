@@ -30,25 +30,31 @@ from pgrun.rollout.batch import Batch, enlarged
 
 
 class _Turn(NamedTuple):
-    """What passes between Python and the kernel at each step."""
+    """What passes between Python and the kernel at each step. Each further array would cost time."""
 
     place: np.ndarray  # the row in the buffer, and that of the episode's first step
     rng: np.ndarray
     bounded: np.ndarray  # the action, as the environment takes it
+    outputs: np.ndarray  # these four are the buffer's
+    allowed: np.ndarray
+    actions: np.ndarray
+    t: np.ndarray
 
 
 @inlined
-def _draw(sampler: Sampler, turn: _Turn, buffer: Batch) -> int:
+def _draw(sampler: Sampler, turn: _Turn) -> int:
     row = turn.place[0]
-    buffer.t[row] = row - turn.place[1]
-    outputs, allowed, action = buffer.outputs[row], buffer.allowed[row], buffer.actions[row]
+    turn.t[row] = row - turn.place[1]
+    outputs, allowed, action = turn.outputs[row], turn.allowed[row], turn.actions[row]
     return 0 if sample(sampler, outputs, allowed, turn.rng, action, turn.bounded) else STOP
 
 
-def _compute_and_draw(policy: CompiledPolicy, sampler: Sampler, turn: _Turn, buffer: Batch) -> int:
+def _compute_and_draw(
+    policy: CompiledPolicy, seen: np.ndarray, sampler: Sampler, turn: _Turn
+) -> int:
     rows = slice(turn.place[0], turn.place[0] + 1)
-    outputs_for(policy, 0, buffer.observations[rows], buffer.outputs[rows])
-    return _draw(sampler, turn, buffer)
+    outputs_for(policy, 0, seen[rows], turn.outputs[rows])
+    return _draw(sampler, turn)
 
 
 _linked = functools.cache(kernel)
@@ -66,12 +72,10 @@ class Episode:
         self._env, self._sampler, self._policy = env, sampler, policy
         self._flatten = observation_flattener(space := env.observation_space, bool(env.states))
         self._is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
-        self._turn = _Turn(
-            np.zeros(2, np.int64), np.zeros(1, np.uint64), np.zeros(env.actions.size)
-        )
-        self._bounded = self._turn.bounded
+        self._cells = (np.zeros(2, np.int64), np.zeros(1, np.uint64), np.zeros(env.actions.size))
+        self._bounded = self._cells[2]
         # A memoryview reads and writes single numbers far faster than NumPy.
-        self._place, self._rng, self._numbers = (array.data for array in self._turn)
+        self._place, self._rng, self._numbers = (array.data for array in self._cells)
         self._is_discrete = isinstance(env.action_space, gym.spaces.Discrete)
         self._unflatten = ActionAdapter(env.action_space).unflatten
         self.write_into(buffer)
@@ -166,8 +170,8 @@ class Episode:
 
     def _drawing(self, buffer: Batch) -> Callable[[int], bool]:
         """The kernel that draws an action. Its arguments are made ready once, not at every step."""
-        if self._policy:
-            arguments = self._policy, self._sampler, self._turn, buffer
-            return prepared([(_linked(_compute_and_draw), arguments)])
-        no_images = buffer._replace(observations=buffer.features)  # whose dtype would vary
-        return prepared([(_linked(_draw), (self._sampler, self._turn, no_images))])
+        turn = _Turn(*self._cells, buffer.outputs, buffer.allowed, buffer.actions, buffer.t)
+        if not self._policy:
+            return prepared([(_linked(_draw), (self._sampler, turn))])
+        arguments = self._policy, buffer.observations, self._sampler, turn
+        return prepared([(_linked(_compute_and_draw), arguments)])

@@ -91,10 +91,10 @@ class _Keys(dict[int, list[int]]):
     """Of a run's episodes, by index. A call for each would cost more than a short episode."""
 
     def __init__(self, request: Request, run: int) -> None:
-        self._of = request, run
+        self._of, self._count = (request, run), min(request.sizes[run], _KEYS_AT_ONCE)
 
     def __missing__(self, index: int) -> list[int]:
-        _write_keys(*self._of, index, keys := np.empty((_KEYS_AT_ONCE, 2), np.uint64))
+        _write_keys(*self._of, index, keys := np.empty((self._count, 2), np.uint64))
         self.clear()
         self.update(enumerate(keys.tolist(), index))
         return self[index]

@@ -7,6 +7,7 @@ import numpy as np
 
 from pgrun.config.schema import BUDGETS, Settings
 from pgrun.kernels.each import Layout, PerEpisode, PerRun, each_run
+from pgrun.kernels.replay import is_recording
 from pgrun.rollout.batch import Batch
 from pgrun.score import LOST, RECENT_EPISODES, STEPS, TOTAL, sum_between, window_start
 from pgrun.state import State
@@ -66,11 +67,10 @@ def _episodes(own: PerRun, count: PerRun) -> None:
 
 @each_run
 def _follow(own: PerRun, values: PerRun, now: PerRun) -> None:
-    last = len(values) - 1
-    place = min(own.budget_used, 1.0) * last
-    before = min(int(place), max(last - 1, 0))
+    place = min(own.budget_used, 1.0) * (len(values) - 1)
+    before = min(int(place), len(values) - 2)
     share = place - before
-    now[0] = values[before] * (1 - share) + values[min(before + 1, last)] * share
+    now[0] = values[before] * (1 - share) + values[before + 1] * share
 
 
 class Counters:
@@ -103,12 +103,16 @@ class Counters:
 
     def next_episodes(self) -> np.ndarray:
         """[runs]: the number of each one's."""
+        if not is_recording():
+            return self.episodes.copy()
         return _episodes(self._every_run, self.table, np.empty((len(self.table), 1), np.int64))[
             :, 0
         ]
 
     def follow(self, values: np.ndarray) -> np.ndarray:
         """[runs]: where each has got to, moving linearly through its row of `values` over its budget."""
+        if values.shape[1] == 1:
+            return values[:, 0]
         return _follow(self._every_run, self.table, values, np.empty((len(values), 1)))[:, 0]
 
     def spread(self, row: int) -> float:
