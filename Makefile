@@ -21,7 +21,7 @@ lint: .venv-dev/.installed ## Check style and types
 	.venv-dev/bin/ruff format --check .
 	.venv-dev/bin/mypy
 
-bench: $(VENV)/.box2d .venv-peers/.installed .venv-ppo/.installed .venv-release/pgrun ## Time pgrun beside its peers (about 25 minutes)
+bench: $(VENV)/.box2d .venv-peers/.installed .venv-ppo/.installed .venv-release/pgrun ## Time pgrun beside its peers (about 40 minutes)
 	$(BIN)/python benchmarks/speed.py $(ROWS)
 
 race: $(VENV)/.mujoco .venv-peers/.installed ## Time to a score, beside PPO and TRPO (about 40 minutes)
