@@ -75,9 +75,9 @@ class _Race:
                 f"Testing the winner takes {2 * self._seeds} runs, and the race at least "
                 f"{_LEAST_RACING}. Give --limit {2 * self._seeds + _LEAST_RACING} or more."
             )
-        self._changes, *others = changes_listed(on)
-        if others:
+        if len(tasks := changes_listed(on)) > 1:
             raise UsageError("--on takes one task. Give each setting one value.")
+        self._changes = tasks[0]
         check_task(plain[0].settings, self._changes)
 
     def round(self, index: int, stage: Round, field: Sequence[Candidate]) -> list[Candidate]:

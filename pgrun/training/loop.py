@@ -149,9 +149,8 @@ class Loop:
 
     def _evaluate(self, batch: Batch) -> None:
         metrics, evaluate = self._recorder.metrics, self._learner.evaluate_where_due
-        metrics.set_latest(
-            _EVALUATION, np.full(len(batch.counts), np.nan)
-        )  # in case it is cut short
+        unknown = np.full(len(batch.counts), np.nan)
+        metrics.set_latest(_EVALUATION, unknown)  # in case it is cut short
         with self._saving_on_error():
             means = self._watchdog.call(lambda: evaluate(batch), _EVAL_PATIENCE)
         metrics.set_latest(_EVALUATION, means)

@@ -116,8 +116,8 @@ def test_code_that_was_redefined_is_a_changed_task(command):
 
 def test_a_function_must_make_a_new_environment_each_time():
     kiosk = notebook()["Kiosk"]()
-    with pytest.raises(pgrun.UsageError, match="the same environment twice"):
-        pgrun.train(SHORT, env=lambda: kiosk)
+    (run,) = pgrun.train(SHORT, env=lambda: kiosk)
+    assert run.status == "failed" and "the same environment twice" in run.error
 
 
 def test_another_process_loads_the_policy_but_cannot_play(refusal, monkeypatch):
